@@ -1,0 +1,1 @@
+"""Run nvidia-smi, parse it, and give the verdict."""

@@ -1,0 +1,1 @@
+"""Requests, list and watch. The only package that imports the Kubernetes client."""

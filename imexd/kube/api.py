@@ -1,0 +1,182 @@
+"""Requests to the API server, as plain dicts. The typed APIs would triple the start-up time."""
+
+import contextlib
+import json
+import os
+import ssl
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from imexd.base.problem import ImexdError
+from imexd.base.records import Json, field
+
+CONNECT_TIMEOUT, READ_TIMEOUT = 5, 15
+_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+
+
+class ApiError(ImexdError):
+    def __init__(self, status: int, code: str, cause: str, fix: str, retry_after: int = 0) -> None:
+        super().__init__(code, cause, fix)
+        self.status = status  # 0: no answer
+        self.retry_after = retry_after
+
+
+def path_of(resource: str, namespace: str = "", name: str = "") -> str:
+    root = {
+        "leases": "/apis/coordination.k8s.io/v1",
+        "computedomaincliques": "/apis/resource.nvidia.com/v1beta1",
+    }.get(resource, "/api/v1")
+    return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", resource, name]))
+
+
+class Api:
+    """Safe to share between threads. Nothing is imported or read until the first use."""
+
+    def __init__(self, context: str | None = None) -> None:
+        self.errors: Counter[str] = Counter()
+        self._context = context
+        self._client: Any = None
+
+    @property
+    def _in_cluster(self) -> bool:
+        chosen = self._context or os.environ.get("KUBECONFIG")
+        return not chosen and bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+
+    def connect(self) -> Any:
+        if client := self._client:
+            return client
+        import kubernetes
+
+        configuration = kubernetes.client.Configuration()
+        try:
+            if self._in_cluster:
+                kubernetes.config.load_incluster_config(configuration)
+            else:
+                kubernetes.config.load_kube_config(
+                    context=self._context, client_configuration=configuration, persist_config=False
+                )
+        except Exception as error:  # a bad file surfaces as a YAML, key or type error too
+            raise ApiError(
+                0,
+                "api-credentials",
+                f"cannot load Kubernetes credentials: {error}",
+                "in a pod, mount the service account token; elsewhere set KUBECONFIG",
+            ) from None
+        configuration.retries = False  # callers back off, with jitter
+        configuration.keep_alive = True
+        configuration.connection_pool_maxsize = 4
+        client = kubernetes.client.ApiClient(configuration)
+        client.user_agent = "imexd"
+        if configuration.verify_ssl and configuration.ssl_ca_cert:
+            # Python 3.13's strict default rejects the CAs of older clusters, which kubectl takes.
+            with contextlib.suppress(OSError):  # the first request reports a bad CA file
+                tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
+                tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+                client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = tls
+        self._client = client
+        return client
+
+    def default_namespace(self) -> str:
+        import kubernetes
+
+        if self._in_cluster:
+            with contextlib.suppress(OSError), open(_NAMESPACE_FILE) as file:
+                return file.read().strip()
+            return "default"
+        contexts, current = kubernetes.config.list_kube_config_contexts()
+        chosen = next((each for each in contexts if each["name"] == self._context), current)
+        return field(chosen, "context.namespace", "default")
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: Json | list[Json] | None = None,
+        query: Mapping[str, str] | None = None,
+    ) -> Json:
+        """A PATCH is a merge patch if `body` is a dict, and a JSON patch if it is a list."""
+        with self._failures():
+            answer = json.loads(self._send(method, path, body, query, READ_TIMEOUT).data)
+            if not isinstance(answer, dict):
+                raise ValueError("the answer is not a JSON object")
+            return answer
+
+    def watch(self, path: str, query: Mapping[str, str], seconds: int) -> Any:
+        """Open a watch. Its `shutdown()` may be called from another thread."""
+        query = {**query, "watch": "true", "timeoutSeconds": str(seconds)}
+        with self._failures():
+            # The server ends it on time, so a longer silence means a dead connection.
+            return self._send("GET", path, None, query, seconds + CONNECT_TIMEOUT)
+
+    def events(self, watch: Any) -> Iterator[Json]:
+        rest = b""
+        with self._failures():
+            try:
+                for chunk in watch.stream(65536):
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    for event in map(json.loads, filter(None, lines)):
+                        if field(event, "type", "") == "ERROR":
+                            raise _refusal(field(event, "object.code", 500), event["object"], 0)
+                        yield event
+            except BaseException:
+                watch.close()
+                raise
+
+    def _send(
+        self, method: str, path: str, body: object, query: Mapping[str, str] | None, timeout: int
+    ) -> Any:
+        client = self.connect()
+        kind = "json-patch+json" if isinstance(body, list) else "merge-patch+json"
+        headers = {"Content-Type": f"application/{kind if method == 'PATCH' else 'json'}"}
+        request = client.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json", **headers},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = client.call_api(*request, _request_timeout=(CONNECT_TIMEOUT, timeout)).response
+        if response.status < 300:
+            return response
+        if response.status == 401:
+            self._client = None  # read the credentials again: they may have been rotated
+        try:
+            status = json.loads(response.data)
+        except ValueError:
+            status = {"message": response.data[:200].decode(errors="replace")}
+        retry_after = response.headers.get("Retry-After", "")
+        raise _refusal(response.status, status, int(retry_after) if retry_after.isdecimal() else 0)
+
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            self.errors[str(error.status)] += 1
+            raise
+        except Exception as error:  # urllib3, ssl, JSON and the client's own, with no common base
+            self.errors["0"] += 1
+            raise ApiError(
+                0,
+                "api-unreachable",
+                f"cannot reach the API server: {_root_cause(error)}",
+                "check the control plane and the network; behind a proxy, add it to NO_PROXY",
+            ) from None
+
+
+def _root_cause(error: BaseException) -> str:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def _refusal(status: int, body: object, retry_after: int) -> ApiError:
+    code, fix = {
+        401: ("api-credentials", "check the service account token or the kubeconfig"),
+        403: ("api-forbidden", "grant that verb to the account; `imexd doctor` checks each one"),
+        404: ("api-not-found", "check POD_NAME and POD_NAMESPACE, and that the CRD is installed"),
+    }.get(status, ("api-error", "if this lasts, check the API server's health and load"))
+    cause = f"the API server answered {status}: {field(body, 'message', 'no message')}"
+    return ApiError(status, code, cause, fix, min(retry_after, 60))

@@ -1,0 +1,1 @@
+"""Who is in the clique, and in which slot."""

@@ -1,0 +1,190 @@
+"""The peer source for both kinds of membership in a cluster. One thread makes all its writes."""
+
+import contextlib
+import math
+import random
+import time
+from collections.abc import Callable
+
+from imexd.base.pacing import Backoff, TokenBucket
+from imexd.base.problem import ImexdError, Problem
+from imexd.base.records import Json
+from imexd.base.settings import Settings
+from imexd.kube.api import Api, ApiError
+from imexd.peers.membership import Membership, Step
+from imexd.peers.model import Roster, View, Wish
+from imexd.peers.outbox import Outbox
+from imexd.peers.own_pod import OwnPod
+from imexd.peers.saved import Saved, pod_identity
+from imexd.peers.worker import Worker
+
+# After a conflict the watch normally brings the winning write within this time, at no cost.
+_CATCH_UP_AFTER = 1.0
+
+
+class ClusterPeers:
+    def __init__(self, settings: Settings, saved: Saved, changed: Callable[[], None]) -> None:
+        self.view = View()
+        self._settings, self._saved, self._changed = settings, saved, changed
+        self._api = Api()
+        self.api_errors = self._api.errors
+        self._pod = OwnPod(self._api, settings)
+        self._outbox = Outbox(self._api, self._pod)
+        self._worker = Worker(self._pass, self._farewell, self._crashed)
+        self._wish: Wish | None = None
+        self._joined: Wish | None = None
+        self._membership: Membership | None = None
+        self._label_without_clique = False
+        self._serving = False
+        self._failure: Problem | None = None
+        self._backoff = Backoff()
+        self._write_at = 0.0
+        self._conflict: tuple[float, object] | None = None  # when, and what we saw then
+        # If something keeps undoing our writes, do not let the two of us flood the server.
+        self._write_budget = TokenBucket(burst=40, per_second=1)
+
+    def prepare(self, *, has_fabric: bool) -> None:
+        # NVIDIA's controller waits for an empty clique label. Otherwise a node without a fabric
+        # has nothing to say, and spares the 25 MiB of the Kubernetes client.
+        self._label_without_clique = not has_fabric and self._settings.peers == "clique"
+        if has_fabric or self._label_without_clique:
+            self._worker.start()
+
+    def join(self, wish: Wish) -> None:
+        self._wish = wish
+        self._worker.start()
+
+    def publish(self, report: Json, *, serving: bool) -> None:
+        if self._outbox.put_report(report) or serving != self._serving:
+            self._serving = serving
+            self._worker.wake()
+
+    def announce(self, problem: Problem, *, warning: bool) -> None:
+        self._outbox.put_event(problem, warning=warning)
+        self._worker.wake()
+
+    def close(self, within: float) -> None:
+        self._worker.stop(within)
+
+    def _pass(self) -> float:
+        """Bring the view up to date, make at most one round of writes, and say how long to rest."""
+        step = self._look()
+        now = time.monotonic()
+        look_again = math.inf if step.look_again_in is None else step.look_again_in
+        if now < self._write_at:
+            return min(self._write_at - now, look_again)
+        try:
+            rest = self._write(step, now)
+        except ImexdError as error:
+            self._failed(error)
+            return 0
+        if self._failure:
+            self._failure = None
+            self._backoff.reset()
+            return 0
+        return min(rest, look_again)
+
+    def _look(self) -> Step:
+        wish, held = self._wish, self.view.roster
+        if held and wish and held.clique != wish.clique:
+            held = None
+        mirrors = self._membership.mirrors if self._membership and wish == self._joined else ()
+        stale = next((mirror.problem for mirror in mirrors if mirror.problem), None)
+        trouble = stale or self._failure
+        if self._membership and mirrors and all(m.listed for m in mirrors) and not stale:
+            step = self._membership.step(held, serving=self._serving)
+            self._saved = self._saved._replace(pod_uid="")  # the API server now knows better
+        else:
+            step = Step(View(held or (self._saved_roster() if trouble else None)))
+        view = step.view
+        if trouble and view.roster:
+            view = view._replace(warnings=(trouble, *view.warnings))
+        elif trouble:
+            view = view._replace(wait=trouble)
+        if view != self.view:
+            self.view = view
+            self._changed()
+        return step
+
+    def _saved_roster(self) -> Roster | None:
+        """What this very pod had before its container was restarted."""
+        roster, settings = self._saved.roster, self._settings
+        same_pod = self._saved.pod_uid == pod_identity(settings)
+        if roster and same_pod and self._wish and roster.clique == self._wish.clique:
+            return roster if settings.pod_ip in ("", roster.me.address) else None
+        return None
+
+    def _write(self, step: Step, now: float) -> float:
+        self._api.connect()
+        if (wish := self._wish) and wish != self._joined:
+            self._move_to(wish)
+            return 0
+        if self._label_without_clique and not wish:
+            self._pod.enter("")
+            self._label_without_clique = False
+        if step.write and self._membership:
+            return self._write_membership(step.write, self._membership, now)
+        self._conflict = None
+        if self._outbox.due_at() <= now:
+            self._outbox.send_report()
+        self._outbox.send_events()
+        return self._outbox.due_at() - time.monotonic()
+
+    def _write_membership(
+        self, write: Callable[[], object], membership: Membership, now: float
+    ) -> float:
+        seen = [mirror.items() for mirror in membership.mirrors]
+        if self._conflict and self._conflict[1] == seen:
+            if (rest := self._conflict[0] + _CATCH_UP_AFTER - now) > 0:
+                return rest
+            membership.catch_up()
+            self._conflict = None
+            return 0
+        if not self._write_budget.take(now):
+            return 1
+        try:
+            write()
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            # Those who lost to the same write see its event together. Spread their next tries.
+            self._write_at = time.monotonic() + random.uniform(0, 0.15)
+            self._conflict = now, seen
+        return 0
+
+    def _move_to(self, wish: Wish) -> None:
+        if self._membership:
+            self._membership.leave()
+            for mirror in self._membership.mirrors:
+                mirror.stop()
+            self._membership = None
+        common = self._api, self._settings, self._pod, wish, self._worker.wake
+        if self._settings.peers == "clique":
+            from imexd.peers.clique import CliqueMembership
+
+            same_clique = self._saved.clique == wish.clique
+            self._membership = CliqueMembership(
+                *common, self._saved.roster if same_clique else None
+            )
+        else:
+            from imexd.peers.pods import PodMembership
+
+            self._membership = PodMembership(*common)
+        self._joined = wish
+
+    def _failed(self, error: ImexdError) -> None:
+        self._failure = error.problem
+        retry_after = error.retry_after if isinstance(error, ApiError) else 0
+        self._write_at = time.monotonic() + self._backoff.next_delay(retry_after)
+
+    def _crashed(self, problem: Problem) -> None:
+        self.view = self.view._replace(wait=problem, warnings=(problem,))
+        self._changed()
+
+    def _farewell(self) -> None:
+        with contextlib.suppress(ImexdError):
+            if self._membership:
+                self._membership.leave()
+            if self._pod.latest:
+                self._outbox.send_report()
+                self._outbox.send_events()

@@ -1,0 +1,25 @@
+"""One stay in one clique. Pods and ComputeDomainCliques each have their own way."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from imexd.kube.mirror import Mirror
+from imexd.peers.model import Roster, View
+
+
+class Step(NamedTuple):
+    view: View
+    write: Callable[[], object] | None = None
+    look_again_in: float | None = None
+
+
+class Membership(Protocol):
+    @property
+    def mirrors(self) -> Sequence[Mirror[Any]]: ...
+
+    def step(self, held: Roster | None, *, serving: bool) -> Step: ...
+
+    def catch_up(self) -> None:
+        """Read directly what the last write conflicted on."""
+
+    def leave(self) -> None: ...

@@ -1,0 +1,117 @@
+"""What every peer source gives the supervisor, and takes from it."""
+
+import functools
+import ipaddress
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from imexd.base.problem import Problem
+from imexd.base.records import Json
+
+CLIQUE_LABEL = "resource.nvidia.com/computeDomain.cliqueID"
+# Where unused slots point. A name without an address would be asked of cluster DNS without end,
+# and 127.0.0.1 is an interface address, so IMEX would take that line for its own.
+NOWHERE = "127.0.0.2"
+NAMES, IPS, GIVEN = "names", "ips", "given"
+
+
+class Member(NamedTuple):
+    slot: int
+    node: str
+    address: str
+    # What the member says of itself, where the source can tell.
+    serving: bool | None = None  # its daemon answers READY
+    version: str = ""
+    nodes_digest: str = ""
+
+
+@dataclass(frozen=True)
+class Roster:
+    """This node's place in a clique: all that IMEX needs to start."""
+
+    clique: str
+    addressing: str
+    nodes: tuple[str, ...]  # the lines of the nodes file
+    me: Member
+    peers: tuple[Member, ...]
+    since: float = 0  # when the slot was claimed
+
+    @property
+    def members(self) -> list[Member]:
+        return sorted([self.me, *self.peers])
+
+    @functools.cached_property
+    def hosts(self) -> dict[str, str]:
+        if self.addressing != NAMES:
+            return {}
+        addresses = {member.slot: member.address for member in self.members}
+        return {name: addresses.get(slot, NOWHERE) for slot, name in enumerate(self.nodes)}
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return f"{zlib.crc32(' '.join(self.nodes).encode()):08x}"
+
+    def node_id(self, member: Member) -> int | None:
+        """The member's line in the nodes file, which is how IMEX refers to it."""
+        if self.addressing != IPS:
+            return member.slot if member.slot < len(self.nodes) else None
+        return self.nodes.index(member.address) if member.address in self.nodes else None
+
+
+class View(NamedTuple):
+    """With no roster IMEX must not run, and `wait` says why. Trouble never takes one away."""
+
+    roster: Roster | None = None
+    wait: Problem = Problem("joining", "looking for this node's peers")
+    warnings: tuple[Problem, ...] = ()
+    given_signature: str = ""  # of the given nodes file, as last read
+
+
+class Wish(NamedTuple):
+    clique: str
+    tray: int | None
+    names_work: bool | None  # whether this IMEX takes host names; None if its version is unknown
+
+
+class PeerSource(Protocol):
+    """No method but `close` blocks. A source calls its `changed` callback after a new `view`."""
+
+    view: View
+
+    @property
+    def api_errors(self) -> Mapping[str, int]: ...
+
+    def join(self, wish: Wish) -> None:
+        """Enter a clique, and leave any other."""
+
+    def prepare(self, *, has_fabric: bool) -> None:
+        """The node's first verdict is in: start loading whatever it will need."""
+
+    def publish(self, report: Json, *, serving: bool) -> None:
+        """Tell the others how this node is doing."""
+
+    def announce(self, problem: Problem, *, warning: bool) -> None:
+        """Post an Event, if this source can."""
+
+    def close(self, within: float) -> None: ...
+
+
+@functools.lru_cache(maxsize=4096)
+def clean_address(text: str) -> str:
+    """The one spelling of an address that a peer can have, or "" if it is none."""
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return ""
+    unusable = address.is_unspecified or address.is_multicast or "%" in text
+    return "" if unusable or str(address) == NOWHERE else str(address)
+
+
+def names_unsupported(why: str) -> Problem:
+    return Problem(
+        "names-unsupported",
+        f"{why}, but this node's IMEX is older than 570.158.01 and takes only addresses",
+        "upgrade the driver and IMEX, or set IMEXD_ADDRESSING=ips on the whole clique",
+    )

@@ -1,0 +1,60 @@
+"""The pod that this supervisor runs in."""
+
+from imexd.base.problem import ImexdError
+from imexd.base.records import Json, field
+from imexd.base.settings import Settings
+from imexd.kube.api import Api, ApiError, path_of
+from imexd.peers.model import CLIQUE_LABEL
+
+
+class OwnPod:
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self.namespace, self.name = settings.pod_namespace, settings.pod_name
+        self.uid = settings.pod_uid
+        self.latest: Json = {}
+        self.gone = False
+        self._api, self._settings = api, settings
+
+    @property
+    def node(self) -> str:
+        return field(self.latest, "spec.nodeName", "") or self._settings.node_name
+
+    def label(self, key: str) -> str:
+        return field(self.latest, ("metadata", "labels", key), "")
+
+    def patch(self, **metadata: Json) -> Json:
+        # With the UID, a patch cannot land on a successor of the same name.
+        body = {"metadata": {**metadata, **({"uid": self.uid} if self.uid else {})}}
+        try:
+            self.latest = self._api.request(
+                "PATCH", path_of("pods", self.namespace, self.name), body
+            )
+        except ApiError as error:
+            replaced = error.status in (409, 422) and "uid" in error.problem.cause.lower()
+            self.gone = bool(self.latest) and (error.status == 404 or replaced)
+            raise
+        self.uid = field(self.latest, "metadata.uid", "")
+        return self.latest
+
+    def enter(self, clique: str) -> str:
+        """Label the pod with its clique, and return its domain."""
+        key, given = self._settings.domain_label, self._settings.domain
+        self.patch(labels={CLIQUE_LABEL: clique})
+        if given and not self.label(key):
+            self.patch(labels={key: given})  # peers select on it
+        if not self.label(key):
+            raise ImexdError(
+                "no-domain",
+                f"pod {self.name} has no label {key}",
+                "add it to the pod template, or set COMPUTE_DOMAIN_UUID or IMEXD_DOMAIN_LABEL",
+            )
+        if given not in ("", self.label(key)):
+            raise ImexdError(
+                "no-domain",
+                f"COMPUTE_DOMAIN_UUID is {given}, but the pod's label {key} is {self.label(key)}",
+                "make them agree, or unset the variable",
+            )
+        return self.label(key)
+
+    def reference(self) -> Json:
+        return {"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": self.uid}

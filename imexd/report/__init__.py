@@ -1,0 +1,1 @@
+"""What the node tells the outside: state folder, HTTP, metrics, systemd."""

@@ -1,0 +1,1 @@
+"""The phases, the decision, and the loop that carries it out."""

@@ -1,0 +1,103 @@
+"""What the link readings of one daemon add up to. No I/O, and no clock."""
+
+import math
+from dataclasses import dataclass, field
+
+from imexd.base.pacing import doubling
+from imexd.base.problem import Problem
+from imexd.base.text import listed
+from imexd.imex import links
+from imexd.imex.ctl import READY
+from imexd.imex.links import Link, Sightings
+from imexd.peers.model import Member, Roster
+
+# IMEX reconnects by itself within 3 s, so a shorter gap is not news.
+GRACE = 5
+LONGEST_NUDGE_GAP = 300
+# How long too few links are borne before a ready node turns unready.
+GATE_HOLD = 15
+
+
+@dataclass
+class LinkHealth:
+    sightings: Sightings | None = None
+    read_at: float = 0
+    unknown: Problem | None = None  # why the last reading failed
+    links: dict[Member, Link] = field(default_factory=dict)
+    _down_since: dict[tuple[int, str], float] = field(default_factory=dict)
+    _wanted: list[Member] = field(default_factory=list)  # peers whose own daemon is READY
+    _short_since: float | None = None
+    _gate_open: bool = False
+    _nudges: int = 0
+    _nudged_at: float = -math.inf
+
+    def update(self, roster: Roster, launched: Roster, version: str, now: float) -> None:
+        seen = {
+            peer: links.sighting_of(peer, launched, self.sightings or {}) for peer in roster.peers
+        }
+        self.links = {
+            peer: links.classify(peer, sighting, version, launched.digest)
+            for peer, sighting in seen.items()
+        }
+        self._down_since = {
+            (peer.slot, peer.address): self._down_since.get((peer.slot, peer.address), now)
+            for peer, link in self.links.items()
+            if link not in (Link.CONNECTED, Link.UNKNOWN)
+        }
+        if Link.UNREACHABLE not in self.links.values():
+            self._nudges = 0
+        self._wanted = [p for p, s in seen.items() if p.serving or (s and s.state == READY)]
+        enough = 2 * len(self._missing) <= len(self._wanted)
+        if enough and (self.sightings is not None or self.unknown or not roster.peers):
+            self._gate_open, self._short_since = True, None
+        elif self._short_since is None:
+            self._short_since = now
+        elif self.read_at - self._short_since >= GATE_HOLD:  # only a fresh reading closes it
+            self._gate_open = False
+
+    @property
+    def all_connected(self) -> bool:
+        return all(link is Link.CONNECTED for link in self.links.values())
+
+    @property
+    def _missing(self) -> list[str]:
+        return [peer.node for peer in self._wanted if self.links[peer] is not Link.CONNECTED]
+
+    @property
+    def shortfall(self) -> Problem | None:
+        """What keeps the node unready under IMEXD_READY_WHEN=peers."""
+        if self._gate_open:
+            return None
+        if self.sightings is None:
+            return self.unknown or Problem("too-few-links", "waiting for the first link reading")
+        return Problem(
+            "too-few-links",
+            f"IMEX is READY, but not linked to half of the {len(self._wanted)} peers that are; "
+            f"missing: {listed(self._missing)}",
+            "`imexd status` gives the cause for each link",
+        )
+
+    def lasting(self, link: Link) -> list[str]:
+        """The nodes that readings have shown in this state for longer than a reconnect takes."""
+        return [
+            peer.node
+            for peer, found in self.links.items()
+            if found is link
+            if self.read_at - self._down_since.get((peer.slot, peer.address), math.inf) >= GRACE
+        ]
+
+    def problems(self) -> list[Problem]:
+        if self.unknown:
+            return [self.unknown]
+        if not self._down_since:
+            return []
+        faults = [links.fault(link, nodes) for link in Link if (nodes := self.lasting(link))]
+        return [fault for fault in faults if fault]
+
+    def take_nudge(self, now: float) -> bool:
+        """Whether to have IMEX resolve its names again, for a link that should be up by now."""
+        gap = doubling(2 * GRACE, LONGEST_NUDGE_GAP, self._nudges)
+        if now - self._nudged_at < gap or not self.lasting(Link.UNREACHABLE):
+            return False
+        self._nudges, self._nudged_at = self._nudges + 1, now
+        return True

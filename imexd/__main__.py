@@ -1,0 +1,3 @@
+from imexd.entry import imexd
+
+imexd()

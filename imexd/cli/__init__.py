@@ -1,0 +1,1 @@
+"""The commands. They wire the other packages together."""

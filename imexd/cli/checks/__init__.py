@@ -1,0 +1,1 @@
+"""The checks of `imexd doctor`. None of them changes anything."""

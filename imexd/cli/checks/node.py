@@ -1,0 +1,176 @@
+"""Checks of this node: binaries, fabric, config, ports, devices and paths."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from imexd import probe
+from imexd.base import files, tools
+from imexd.base.children import open_children
+from imexd.base.problem import ImexdError
+from imexd.base.settings import Settings
+from imexd.base.text import counted, listed
+from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
+from imexd.fabric import smi
+from imexd.fabric.standing import Standing
+from imexd.fabric.verdict import Verdict
+from imexd.imex import config as imex_config
+from imexd.imex import ports, version
+from imexd.imex.config import Config
+from imexd.peers.file import read_roster
+from imexd.peers.model import names_unsupported
+from imexd.report.folder import read_status
+
+CHANNELS = "dev/nvidia-caps-imex-channels"
+
+
+async def examine(settings: Settings) -> list[Check]:
+    imex = ""
+    async with open_children(settings.driver_root) as children:
+        standing = Standing(settings.expect_fabric).after(await smi.read(children, settings))
+        with contextlib.suppress(ImexdError):  # the check of the binary reports it
+            imex = await version.ask(children)
+    checks = [*_binaries(settings), _fabric(standing), *_versions(settings, imex, standing)]
+    needs = _channels(settings)
+    try:
+        imex_config.check_overrides(settings.overrides)
+        config = imex_config.load(settings)
+    except ImexdError as error:
+        return [*checks, needs, of_problem("config", FAIL, error.problem)]
+    running = None if probe.why_absent(str(settings.state_dir)) else read_status(settings.state_dir)
+    nodes, address = _nodes(settings, config)
+    own_pid = running["daemon"]["pid"] if running else None
+    checks += [_config(config), *nodes, *_ports(config, address, own_pid), _rivals(own_pid), needs]
+    names = settings.peers != "file" and settings.addressing != "ips"
+    checks += _paths(settings, config, hosts=names and version.takes_names(imex) is not False)
+    if standing.reading.verdict is Verdict.NO_FABRIC:
+        # IMEX will not run here, so only what `run` itself touches can stop it.
+        checks = [_excused(check) for check in checks]
+    return checks
+
+
+def _excused(check: Check) -> Check:
+    if check.result != FAIL or check.name == "state folder":
+        return check
+    return check._replace(result=WARN, detail=f"{check.detail} (not needed without a fabric)")
+
+
+def _binaries(settings: Settings) -> Iterator[Check]:
+    for name in (tools.IMEX, tools.CTL) + ((tools.SMI,) if settings.clique is None else ()):
+        try:
+            path = tools.find(name, settings.driver_root)
+        except ImexdError as error:
+            yield of_problem(name, FAIL, error.problem)
+            continue
+        if os.access(path, os.X_OK):
+            yield Check(name, PASS, str(path))
+        else:
+            yield Check(name, FAIL, f"{path} is not executable", "correct its mode or its mount")
+
+
+def _fabric(standing: Standing) -> Check:
+    if standing.warning:
+        return of_problem("fabric", WARN, standing.warning)
+    return of_problem("fabric", PASS if standing.settled else FAIL, standing.reading.finding)
+
+
+def _versions(settings: Settings, imex: str, standing: Standing) -> Iterator[Check]:
+    driver = standing.reading.driver
+    if not driver:
+        with contextlib.suppress(OSError):
+            driver = Path("/sys/module/nvidia/version").read_text().strip()
+    if not imex or not driver:
+        detail = (
+            f"cannot compare IMEX ({imex or 'unknown'}) with the driver ({driver or 'unknown'})"
+        )
+        yield Check("version", WARN, detail, "check `nvidia-imex --version` and `nvidia-smi`")
+    elif version.same(imex, driver):
+        yield Check("version", PASS, f"IMEX and the driver are both {imex}")
+    else:
+        fix = f"install the nvidia-imex package of version {driver}"
+        yield Check("version", FAIL, f"IMEX is {imex}, but the driver is {driver}", fix)
+    needs_names = settings.peers == "clique" or (settings.peers, settings.addressing) == (
+        "pods",
+        "names",
+    )
+    if needs_names and version.takes_names(imex) is False:
+        yield of_problem("addressing", FAIL, names_unsupported("names are asked for"))
+
+
+def _config(config: Config) -> Check:
+    if unreadable := [path for path in config.tls_files() if not os.access(path, os.R_OK)]:
+        return Check(
+            "config", FAIL, f"cannot read {listed(unreadable)}", "mount the TLS secret there"
+        )
+    return Check("config", PASS, f"{len(config.values)} keys, to be written to {config.path}")
+
+
+def _nodes(settings: Settings, config: Config) -> tuple[list[Check], str]:
+    if not config.given_nodes_file:
+        return [], settings.pod_ip
+    try:
+        roster = read_roster(config.given_nodes_file, settings, "")
+    except ImexdError as error:
+        return [of_problem("nodes file", FAIL, error.problem)], settings.pod_ip
+    detail = f"{counted(len(roster.nodes), 'node')}; this one is {roster.me.node}"
+    return [Check("nodes file", PASS, detail)], roster.me.address
+
+
+def _ports(config: Config, address: str, own_pid: int | None) -> Iterator[Check]:
+    for host, port in config.endpoints(address or "0.0.0.0"):
+        try:
+            ports.require_free(host, port)
+        except ImexdError as error:
+            in_use = error.problem.code == "imex-in-use"
+            if in_use and own_pid and not ports.held_by_stranger(port, own_pid):
+                yield Check(f"port {port}", PASS, "held by this node's own IMEX")
+            else:
+                yield of_problem(f"port {port}", FAIL, error.problem)
+        else:
+            yield Check(f"port {port}", PASS, f"free on {host}")
+
+
+def _rivals(own_pid: int | None) -> Check:
+    rivals = []
+    for name in Path("/proc").glob("[0-9]*/comm"):
+        with contextlib.suppress(OSError):
+            pid = int(name.parent.name)
+            if name.read_bytes().strip() == tools.IMEX.encode() and os.getpgid(pid) != own_pid:
+                rivals.append(str(pid))
+    if rivals:
+        detail = f"nvidia-imex runs as pid {listed(rivals)}: {ports.ONLY_ONE_IMEX}"
+        return Check("other IMEX", FAIL, detail, ports.ONLY_ONE_IMEX_FIX)
+    return Check("other IMEX", PASS, "none among the visible processes (the host's need hostPID)")
+
+
+def _channels(settings: Settings) -> Check:
+    for root in filter(None, (settings.driver_root, Path("/"))):
+        if found := list((root / CHANNELS).glob("channel*")):
+            return Check("IMEX channels", PASS, f"{len(found)} in {root / CHANNELS}")
+    return Check(
+        "IMEX channels",
+        WARN,
+        f"none is visible in /{CHANNELS}; jobs need one, though the daemon does not",
+        "load the driver with NVreg_CreateImexChannel0=1, unless the DRA driver hands them to jobs",
+    )
+
+
+def _paths(settings: Settings, config: Config, *, hosts: bool) -> Iterator[Check]:
+    for name, path, variable in (
+        ("state folder", settings.state_dir / probe.READY_FILE, "IMEXD_STATE_DIR"),
+        ("effective config", config.path, "IMEXD_STATE_DIR"),
+        ("nodes file folder", config.nodes_file, "IMEXD_NODES_FILE"),
+    ):
+        if files.writable(path):
+            yield Check(name, PASS, f"{path.parent} is writable")
+        else:
+            fix = f"mount a writable volume there, or point {variable} elsewhere"
+            yield Check(name, FAIL, f"{path.parent} is not writable", fix)
+    if hosts:
+        path = settings.hosts_file
+        if os.access(path, os.W_OK) if os.path.exists(path) else files.writable(path):
+            yield Check("hosts file", PASS, f"{path} is writable")
+        else:
+            fix = "run as root with that file writable, or set IMEXD_ADDRESSING=ips on the clique"
+            yield Check("hosts file", FAIL, f"{path} is not writable", fix)

@@ -1,0 +1,57 @@
+"""`imexd fabric`."""
+
+import argparse
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import anyio
+
+from imexd.base import files
+from imexd.base import settings as imexd_settings
+from imexd.base.children import open_children
+from imexd.base.problem import ImexdError
+from imexd.base.settings import Settings
+from imexd.cli import screen
+from imexd.fabric import smi, verdict
+from imexd.fabric.standing import Standing
+from imexd.fabric.verdict import Reading, Verdict
+
+
+def read_capture(source: str) -> bytes:
+    fix = "give a file that holds the output of `nvidia-smi -q`"
+    if source != "-":
+        return files.read_limited(Path(source), verdict.OUTPUT_LIMIT, "nvidia-smi output", fix)
+    if len(data := sys.stdin.buffer.read(verdict.OUTPUT_LIMIT + 1)) > verdict.OUTPUT_LIMIT:
+        limit = verdict.OUTPUT_LIMIT // files.MIB
+        raise ImexdError("too-large", f"the input is over the limit of {limit} MiB", fix)
+    return data
+
+
+async def _read_gpus(settings: Settings) -> Reading:
+    async with open_children(settings.driver_root) as children:
+        return await smi.read(children, settings)
+
+
+def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
+    settings = imexd_settings.load(environ)
+    if options.source is None:
+        reading = anyio.run(_read_gpus, settings)
+    else:
+        try:
+            reading = verdict.judge(read_capture(options.source))
+        except ImexdError as error:
+            reading = verdict.failed(error.problem)
+    standing = Standing(settings.expect_fabric).after(reading)
+    reading = standing.reading
+    valid = reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
+    if options.json:
+        screen.print_json(reading.as_json())
+        return 0 if valid else 1
+    print(f"{screen.good_or_bad(reading.verdict.value, valid)}: {reading.finding}")
+    if standing.warning:
+        print(screen.problem_lines(standing.warning.as_json(), tone="warn"))
+    if reading.gpus:
+        rows = [[gpu[key] for key in ("id", "state", "status", "clique")] for gpu in reading.gpus]
+        print(screen.table(rows, ["GPU", "STATE", "STATUS", "CLIQUE"]))
+    return 0 if valid else 1

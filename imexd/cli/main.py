@@ -1,0 +1,120 @@
+"""The command line. Each command's module is imported only when it is run."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+from imexd import probe
+from imexd.base import settings
+from imexd.base.problem import ImexdError
+from imexd.sim.catalogue import SCENARIOS
+
+COMMANDS = {
+    "run": "supervise nvidia-imex until SIGTERM",
+    "probe": "answer a readiness, startup or liveness probe",
+    "fabric": "give the verdict on this node's GPUs, or on saved nvidia-smi output",
+    "dry-run": "run real supervisors on a simulated rack; needs no GPU, cluster or root",
+    "status": "show this node: phase, slot, daemon, peers and links",
+    "domain": "show every node of the cluster, and what is wrong",
+    "doctor": "check everything that `run` needs, and change nothing",
+}
+# The settings that each command's help shows. All are accepted everywhere.
+_RELEVANT = {
+    "probe": ("IMEXD_STATE_DIR",),
+    "status": ("IMEXD_STATE_DIR",),
+    "fabric": ("IMEXD_DRIVER_ROOT", "IMEXD_SMI_TIMEOUT", "IMEXD_EXPECT_FABRIC"),
+    "domain": ("IMEXD_DOMAIN_LABEL",),
+    "dry-run": ("IMEXD_ADDRESSING", "IMEXD_READY_WHEN", "IMEXD_EXPECT_FABRIC"),
+}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"imexd {version('imexd')}")
+        parser.exit()
+
+
+def flag_of(variable: str) -> str:
+    return "--" + variable.removeprefix("IMEXD_").lower().replace("_", "-")
+
+
+def _add_settings(command: str, parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("settings (each is also the variable that it names)")
+    for variable, spec in settings.VARIABLES.items():
+        if variable.startswith("IMEXD_"):
+            shown = variable in _RELEVANT.get(command, (variable,))
+            group.add_argument(
+                flag_of(variable),
+                dest=variable,
+                nargs="?" if isinstance(spec.default, bool) else None,
+                const="true" if isinstance(spec.default, bool) else None,
+                help=spec.metadata["about"] if shown else argparse.SUPPRESS,
+            )
+    about = argparse.SUPPRESS if command in _RELEVANT else "override an IMEX key (IMEXD_SET_<KEY>)"
+    group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=about)
+
+
+def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    if command == "probe":
+        add("kind", nargs="?", choices=probe.KINDS, default="readiness")
+    elif command == "fabric":
+        add("--from", dest="source", metavar="FILE", help="saved text, XML or CSV; - for stdin")
+    elif command == "domain":
+        add("-n", "--namespace", help="look only here (default: all that you may see)")
+        add("--context", help="the kubeconfig context to use")
+    elif command == "dry-run":
+        add("--nodes", type=int, default=4, metavar="N", help="nodes in the rack (default: 4)")
+        add("--smi-output", metavar="FILE", help="replay this nvidia-smi capture on every node")
+        add("--scenario", choices=SCENARIOS, metavar="NAME", help="play one of the faults below")
+        parser.formatter_class = argparse.RawDescriptionHelpFormatter
+        parser.epilog = "scenarios:\n" + "\n".join(f"  {n:14}{t}" for n, t in SCENARIOS.items())
+    if command not in ("run", "probe"):
+        add("--json", action="store_true", help="print JSON")
+
+
+def build_parser(only: str | None = None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="imexd", description="Supervises NVIDIA's IMEX daemon.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for command, about in COMMANDS.items():
+        if only not in COMMANDS or only == command:
+            subparser = commands.add_parser(
+                command, help=about, description=about, allow_abbrev=False
+            )
+            _add_options(command, subparser)
+            _add_settings(command, subparser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser(next(iter(arguments), None)).parse_args(arguments)
+    flags = {name: value for name, value in vars(options).items() if name.startswith("IMEXD_")}
+    environ = {**os.environ, **{name: value for name, value in flags.items() if value is not None}}
+    for override in options.set:
+        key, equals, value = override.partition("=")
+        if not equals:
+            build_parser().error(f"--set {override}: write it as KEY=VALUE")
+        environ[settings.OVERRIDE_PREFIX + key.strip()] = value
+    if options.command == "probe":
+        probe.answer(options.kind, environ.get("IMEXD_STATE_DIR", ""))
+    module = importlib.import_module(f"imexd.cli.{options.command.replace('-', '_')}")
+    command: Callable[[argparse.Namespace, Mapping[str, str]], int] = module.main
+    try:
+        status = command(options, environ)
+        sys.stdout.flush()
+    except ImexdError as error:
+        print(f"imexd: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `imexd domain | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    return status

@@ -1,0 +1,46 @@
+"""Tables and colour on a terminal, plain text in a pipe."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from tabulate import tabulate
+
+from imexd.base.records import Json
+
+_CODES = {"good": "32", "warn": "33", "bad": "31", "dim": "2", "bold": "1"}
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def is_fancy() -> bool:
+    return is_terminal() and "utf" in (sys.stdout.encoding or "").lower()
+
+
+def paint(text: str, tone: str) -> str:
+    if is_terminal() and not os.environ.get("NO_COLOR"):
+        return f"\x1b[{_CODES[tone]}m{text}\x1b[0m"
+    return text
+
+
+def good_or_bad(text: str, good: object) -> str:
+    return paint(text, "good" if good else "bad")
+
+
+def table(rows: Sequence[Sequence[object]], headers: Sequence[str] = ()) -> str:
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    style = "rounded_outline" if headers and is_fancy() else "plain"
+    return tabulate(cells, headers, style, disable_numparse=True)
+
+
+def problem_lines(problem: Json, subject: str = "", tone: str = "bad") -> str:
+    fix = f"\n    Fix: {problem['fix']}." if problem["fix"] else ""
+    code = paint(f"[{problem['code']}]", "dim")
+    return f"{paint('*', tone)} {subject}{problem['cause']}. {code}{fix}"
+
+
+def print_json(document: Json) -> None:
+    print(json.dumps(document, indent=2))

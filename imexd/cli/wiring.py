@@ -1,0 +1,80 @@
+"""`imexd run`, after the imports: put the parts together."""
+
+import socket
+from collections.abc import Mapping
+
+import anyio
+import structlog
+
+from imexd.base.children import open_children
+from imexd.base.problem import Problem
+from imexd.base.settings import Settings, misspelt
+from imexd.base.spawn import Child
+from imexd.base.wakeup import Wakeup
+from imexd.imex.config import Config
+from imexd.peers import saved
+from imexd.peers.model import PeerSource
+from imexd.report.folder import StateFolder
+from imexd.report.reporter import Reporter
+from imexd.supervisor.loop import Supervisor
+
+log = structlog.get_logger()
+
+
+def run(
+    settings: Settings,
+    config: Config,
+    folder: StateFolder,
+    early_smi: Child | None,
+    environ: Mapping[str, str],
+) -> Problem | None:
+    for problem in misspelt(environ):
+        log.warning(problem.cause, code=problem.code, fix=problem.fix)
+    listening = None
+    if settings.http:
+        from imexd.report import http
+
+        listening = http.listen(*settings.http)
+    fatal = anyio.run(_supervise, settings, config, folder, early_smi, listening)
+    if fatal:
+        log.error(fatal.cause, code=fatal.code, fix=fatal.fix)
+    return fatal
+
+
+async def _supervise(
+    settings: Settings,
+    config: Config,
+    folder: StateFolder,
+    early_smi: Child | None,
+    listening: socket.socket | None,
+) -> Problem | None:
+    wakeup = Wakeup()
+    remembered = saved.load(saved.path_for(settings))
+    source = _peer_source(settings, config, remembered, wakeup)
+    reporter = Reporter(folder, settings.null_marker, config.given_nodes_file)
+    early = [early_smi] if early_smi else []
+    async with open_children(settings.driver_root, *early) as children:
+        supervisor = Supervisor(settings, config, remembered, source, children, reporter, wakeup)
+        async with anyio.create_task_group() as tasks:
+            if listening:
+                from imexd.report.http import Server
+
+                tasks.start_soon(Server(reporter, source.api_errors).serve, listening)
+            try:
+                fatal = await supervisor.run(early_smi)
+            finally:
+                reporter.drop_readiness()
+            tasks.cancel_scope.cancel()
+    return fatal
+
+
+def _peer_source(
+    settings: Settings, config: Config, remembered: saved.Saved, wakeup: Wakeup
+) -> PeerSource:
+    if config.given_nodes_file:
+        from imexd.peers.file import FilePeers
+
+        return FilePeers(settings, config.given_nodes_file, wakeup.set_from_thread)
+    from imexd.peers.cluster import ClusterPeers
+
+    return ClusterPeers(settings, remembered, wakeup.set_from_thread)

@@ -1,0 +1,1 @@
+"""Stand-ins for NVIDIA's binaries and the API server, for dry-run, tests and benchmarks."""

@@ -1,0 +1,70 @@
+"""What the simulated binaries share. They start often, so they import next to nothing.
+
+A simulated machine is a folder. Each file in its `knobs` folder sets one behaviour, and can
+be changed while the binaries run. They record what happens to them in its `journal`.
+"""
+
+import os
+import time
+
+DEFAULTS = {
+    "version": "580.95.05",
+    "driver": "",  # the driver's version, if it is not IMEX's
+    "clique": "5a1e0000-1111-4222-8333-00000000c0de.32766",
+    "tray": "N/A",
+    "address": "",  # the one interface address; else POD_IP, else whatever can be bound
+    "smi": "fabric",  # or no-fabric, absent, in-progress, failed, lost, degraded, hang, exit-N
+    "smi-delay": "0",
+    "start-delay": "1",
+    "state": "",  # answer this in place of READY
+    "faults": "",  # any of crash, no-device, ignore-term, children, flood
+    "importers": "",  # IDs of the nodes that have imported this one's memory
+    "blocked": "",  # addresses that this node cannot exchange any packet with
+    "blocked-command": "",  # addresses whose command port this node cannot reach
+    "retry": "",  # seconds between a broken link's own attempts, if not 0.5 to 3
+    "ctl": "",  # hang, or hang-matrix
+}
+
+
+class Knobs:
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def __getitem__(self, name: str) -> str:
+        return read(f"{self.root}/knobs/{name}") or DEFAULTS[name]
+
+    def record(self, event: str, detail: object = "") -> None:
+        try:
+            with open(f"{self.root}/journal", "a") as journal:
+                journal.write(f"{time.monotonic():.4f} {event} {detail}\n")
+        except OSError:  # a read-only folder serves as well, without a journal
+            return
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, newline="") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def read_config(arguments: list[str]) -> dict[str, str]:
+    """Unforgiving on purpose: only a clean file works."""
+    lines = read(arguments[arguments.index("-c") + 1]).split("\n")
+    return dict(line.split("=", 1) for line in lines if "=" in line and line[0] != "#")
+
+
+def is_address(entry: str) -> bool:
+    return ":" in entry or entry.replace(".", "").isdigit()
+
+
+def read_hosts() -> dict[str, str]:
+    lines = read(os.environ.get("IMEXD_HOSTS_FILE") or "/etc/hosts").split("\n")
+    entries = [line.partition("#")[0].split() for line in reversed(lines)]
+    return {name: entry[0] for entry in entries for name in entry[1:]}
+
+
+def hang() -> int:
+    while True:
+        time.sleep(3600)

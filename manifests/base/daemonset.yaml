@@ -1,0 +1,93 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: imexd
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: imexd
+      app.kubernetes.io/instance: imexd
+  updateStrategy:
+    type: OnDelete  # a new pod restarts IMEX under running jobs, so you choose when
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: imexd
+        app.kubernetes.io/instance: imexd
+        resource.nvidia.com/computeDomain: imexd
+    spec:
+      serviceAccountName: imexd
+      priorityClassName: system-node-critical
+      runtimeClassName: nvidia
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 30
+      nodeSelector:
+        nvidia.com/gpu.present: "true"
+      tolerations:
+        - operator: Exists
+      securityContext:
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: imexd
+          image: imexd:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [imexd, run]
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+            - {name: IMEXD_ADDRESSING, value: auto}
+            - {name: IMEXD_EXPECT_FABRIC, value: "false"}
+            - {name: IMEXD_LOG_LEVEL, value: info}
+            - {name: IMEXD_NODES_FILE, value: /run/imexd/nodes_config.cfg}
+            - {name: IMEXD_PEERS, value: pods}
+            - {name: IMEXD_READY_WHEN, value: local}
+            - {name: IMEXD_SET_IMEX_CMD_PORT, value: "50005"}
+            - {name: IMEXD_SET_SERVER_PORT, value: "50000"}
+            - {name: IMEXD_TERMINATION_LOG, value: /dev/termination-log}
+            - {name: MAX_NODES_PER_IMEX_DOMAIN, value: "18"}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+          ports:
+            - {name: imex, containerPort: 50000}
+            - {name: imex-command, containerPort: 50005}
+          startupProbe:
+            exec: {command: [imexd, probe, startup]}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 2147483647  # waiting for the fabric or peers must not restart the pod
+          readinessProbe:
+            exec: {command: [imexd, probe, readiness]}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 1
+          livenessProbe:
+            exec: {command: [imexd, probe, liveness]}
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          terminationMessagePath: /dev/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: state, mountPath: /run/imexd}
+            - {name: imex-run, mountPath: /var/run/nvidia-imex}
+      volumes:
+        - name: state
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        - name: imex-run
+          emptyDir: {}

@@ -25,10 +25,10 @@ def write(path: Path, hosts: Mapping[str, str]) -> None:
             if (new := merge(old, hosts)) != old:
                 _overwrite(file.fileno(), len(old), new)
     except OSError as error:
-        raise unwritable(path, error) from None
+        raise _unwritable(path, error) from None
 
 
-def unwritable(path: Path, error: OSError) -> ImexdError:
+def _unwritable(path: Path, error: OSError) -> ImexdError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     way = "free space on its disk" if full else "run as root with that file writable"
     return ImexdError(

@@ -17,6 +17,8 @@ T = TypeVar("T")
 # How long a watch lasts, and so the longest that a silent connection can hide a change.
 WATCH_SECONDS = (60, 90)
 _HEALTHY_WATCH = 10
+# A restarted server tells every node at once to list again. This spreads them out.
+RELIST_SPREAD = 10
 
 
 def _version(resource: Json) -> int:
@@ -102,8 +104,10 @@ class Mirror(Generic[T]):
                 if error.status in (410, 504):  # our position is too old, or ahead after a restore
                     self._position = None if must_list else self._position
                     must_list = True
-                if error.status != 410:
-                    self._set_problem(error.problem)
+                if error.status == 410:
+                    self._stopped.wait(random.uniform(0.1, RELIST_SPREAD))
+                    continue
+                self._set_problem(error.problem)
             self._stopped.wait(backoff.next_delay(retry_after))
 
     def _list(self) -> None:

@@ -51,7 +51,7 @@ def read_pod(resource: Json, domain_label: str) -> NodeState:
     elif report:
         _take_report(node, report)
         if node.ready and ready is False:
-            node.phase, node.ready = "outdated", False
+            node.phase, node.ready, node.links = "outdated", False, {}
             cause = "its last report says ready, but its pod is not Ready"
             node.problems.append(
                 Problem("pod-not-ready", cause, f"check that the node is up; {logs}")

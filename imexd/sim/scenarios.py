@@ -39,7 +39,9 @@ def _is_whole(rack: Rack) -> bool:
 
 def _heal(rack: Rack) -> None:
     rack.until("every node is ready and linked", lambda: _is_whole(rack))
-    rack.note("every node is ready" + ", and linked to its peers" * any(n.links for n in rack.nodes))
+    rack.note(
+        "every node is ready" + ", and linked to its peers" * any(n.links for n in rack.nodes)
+    )
 
 
 def _form(rack: Rack, **variables: str) -> None:

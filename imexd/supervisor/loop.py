@@ -112,7 +112,6 @@ class Supervisor:
         assert node.run
         child = self._watch.child
         if decision.action is Action.SIGNAL:
-            self._upkeep.follow_peers(node, even_if_same=True)
             child.send(signal.SIGUSR1, group=False)
             node.run.signalled(time.monotonic())
             log.info("asked nvidia-imex to resolve names and read TLS files again")

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from imexd.base import files
 from imexd.base.problem import ImexdError, Problem
 from imexd.base.settings import Settings
 from imexd.imex import config as imex_config
-from imexd.imex import launch, ports, version
+from imexd.imex import hosts, ports, version
 from imexd.imex.config import Config
 from imexd.imex.ctl import Heard
 from imexd.peers import saved
@@ -24,6 +25,7 @@ class Upkeep:
         self._saved = remembered
         self._troubles: dict[str, Problem] = {}
         self._tls: list[str] = []
+        self._hosts_signature = ""
 
     @property
     def warnings(self) -> list[Problem]:
@@ -33,20 +35,20 @@ class Upkeep:
         self._attempt("config", self._reload_config)
         for address, port in self.config.endpoints(roster.me.address):
             ports.require_free(address, port)
-        launch.write_hosts(self._settings, roster)
-        launch.write_files(self.config, roster, skip_recovery=skip_recovery)
+        self._write_hosts(roster)
+        self._write_files(roster, skip_recovery)
         self._narrator.nodes_file(str(self.config.nodes_file), roster)
         self._narrator.addresses(roster.hosts)
         self._tls = self._tls_signatures()
         for chore in ("hosts", "tls", "files"):
             self._troubles.pop(chore, None)
 
-    def follow_peers(self, node: Node, *, even_if_same: bool = False) -> None:
+    def follow_peers(self, node: Node) -> None:
         run, roster = node.run, node.roster
         if not run or not roster or roster.nodes != run.roster.nodes:
             return
-        due = even_if_same or "hosts" in self._troubles or roster.hosts != run.hosts
-        if due and self._attempt("hosts", lambda: launch.write_hosts(self._settings, roster)):
+        due = self._hosts_were_edited(run) or "hosts" in self._troubles or roster.hosts != run.hosts
+        if due and self._attempt("hosts", lambda: self._write_hosts(roster)):
             run.hosts_written(roster.hosts)
             self._narrator.addresses(roster.hosts)
 
@@ -64,14 +66,11 @@ class Upkeep:
     def tick(self, run: Run, imex_version: str) -> bool:
         """The periodic chores. Returns whether there is something to decide on."""
         if run.answer and run.answer.heard is Heard.NOTHING:  # ctl fails if its files are gone
-            self._attempt(
-                "files",
-                lambda: launch.write_files(
-                    self.config, run.roster, skip_recovery=run.skips_recovery
-                ),
-            )
+            self._attempt("files", lambda: self._write_files(run.roster, run.skips_recovery))
+        else:
+            self._troubles.pop("files", None)
         if (tls := self._tls_signatures()) == self._tls or "absent" in tls:
-            return bool(self._troubles)
+            return bool(self._troubles) or self._hosts_were_edited(run)
         self._tls = tls
         run.signal_wanted = True
         if not version.takes_signal(imex_version):
@@ -81,6 +80,24 @@ class Upkeep:
                 "restart this pod between jobs, before the old certificate expires",
             )
         return True
+
+    def _write_files(self, roster: Roster, skip_recovery: bool) -> None:
+        """ctl reads both too, so they change only with the daemon that they describe."""
+        config, lines = self.config, "".join(f"{node}\n" for node in roster.nodes)
+        setting = "IMEXD_STATE_DIR" if config.given_nodes_file else "IMEXD_NODES_FILE"
+        files.replace(config.nodes_file, lines, setting)
+        changes = {"IMEX_WAIT_FOR_QUORUM": "NONE"} if skip_recovery else {}
+        files.replace(config.path, config.render(roster.me.address, **changes), "IMEXD_STATE_DIR")
+
+    def _write_hosts(self, roster: Roster) -> None:
+        if roster.hosts:
+            hosts.write(self._settings.hosts_file, roster.hosts)
+            self._hosts_signature = signature(str(self._settings.hosts_file))
+
+    def _hosts_were_edited(self, run: Run) -> bool:
+        # The kubelet writes the file anew whenever any container of the pod starts.
+        path = str(self._settings.hosts_file)
+        return bool(run.hosts) and signature(path) != self._hosts_signature
 
     def _tls_signatures(self) -> list[str]:
         return [signature(path) for path in self.config.tls_files()]

@@ -1,0 +1,56 @@
+import json
+import subprocess
+
+import pytest
+
+from imexd.sim.knobs import DEFAULTS
+from imexd.sim.node import IMEXD
+
+
+@pytest.mark.parametrize(
+    ("mode", "verdict", "status", "words"),
+    [
+        ("fabric", "fabric", 0, DEFAULTS["clique"]),
+        ("exit-14", "fabric", 0, DEFAULTS["clique"]),
+        ("no-fabric", "no-fabric", 0, "no ClusterUUID"),
+        ("in-progress", "pending", 1, "In Progress"),
+        ("exit-6", "error", 1, "No devices"),
+        ("exit-18", "error", 1, "version mismatch"),
+        ("exit-255", "error", 1, "status 255"),
+    ],
+)
+def test_it_asks_the_nodes_nvidia_smi(node, mode, verdict, status, words):
+    node.machine.set(smi=mode)
+    done = node.command("fabric", "--json")
+
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (status, verdict)
+    assert words in node.command("fabric").stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("-", "is empty"),
+        ("/nonexistent", "No such file"),
+        ("/", "Is a directory"),
+        ("/dev/zero", "8 MiB"),
+    ],
+)
+def test_unusable_input_is_an_error_with_a_fix(source, words):
+    done = subprocess.run(
+        [*IMEXD, "fabric", "--from", source], input="", capture_output=True, text=True
+    )
+    assert (done.returncode, words in done.stdout, "Fix:" in done.stdout, done.stderr) == (
+        1,
+        True,
+        True,
+        "",
+    )
+
+
+def test_a_flag_beats_its_variable_and_wrong_usage_exits_2(node):
+    node.machine.set(smi="absent")
+
+    assert node.command("fabric", "--expect-fabric", IMEXD_EXPECT_FABRIC="false").returncode == 1
+    assert node.command("fabric", "--smi-timeout", "never").returncode == 2
+    assert node.command("probe", "sideways").returncode == 2

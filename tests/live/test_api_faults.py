@@ -1,0 +1,129 @@
+"""A real API server that fails in every way: IMEX and the probes must not notice."""
+
+import itertools
+import signal
+
+import pytest
+
+from tests.support.nodes import start_ready, tuned
+from tests.support.rack import agree
+from tests.support.waiting import log_of, says, until
+
+
+def has_peer(node, pod):
+    return pod["status"]["podIP"] in [address for _, address in node.lines]
+
+
+def assert_untouched(node):
+    assert node.starts == 1
+    assert [node.command("probe", kind).returncode for kind in ("readiness", "liveness")] == [0, 0]
+    phases = [entry["phase"] for entry in log_of(node) if "phase" in entry]
+    assert phases[phases.index("ready") :] == ["ready"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"), [("down", "api-unreachable"), (429, "api-error"), (500, "api-error")]
+)
+def test_an_outage_leaves_imex_alone_and_the_map_catches_up(rack, proxy, fault, code):
+    node = start_ready(rack.add(tray=0))
+    proxy.fail(fault)
+    says(node, code)
+    peer = rack.stand_in("late", 1)
+    until(lambda: len(proxy.refused_at) >= 6)
+    assert not has_peer(node, peer)
+    # Three threads retry. Without backoff they would have made hundreds of tries by now.
+    assert len(proxy.refused_at) < 15
+    assert len({round(b - a, 2) for a, b in itertools.pairwise(proxy.refused_at)}) > 1
+
+    proxy.fail(None)
+    until(
+        lambda: (
+            has_peer(node, peer) and not any("api" in w["code"] for w in node.status["warnings"])
+        )
+    )
+    assert_untouched(node)
+
+
+def test_a_restarted_server_answers_410_and_the_node_lists_again(rack, cluster):
+    node = start_ready(rack.add(tray=0))
+    node.send(signal.SIGSTOP)  # so that it sleeps through changes, whatever its timing
+    cluster.stop("kube-apiserver")
+    cluster.start_apiserver()
+    peer = rack.stand_in("late", 1)
+    cluster.stop("kube-apiserver")
+    cluster.start_apiserver()
+    node.send(signal.SIGCONT)
+
+    until(lambda: has_peer(node, peer))
+    lists = [
+        r for r in rack.requests() if (r["verb"], r["objectRef"]["resource"]) == ("list", "pods")
+    ]
+    assert len(lists) >= 2
+    assert all("resourceVersion=" in each["requestURI"] for each in lists), (
+        "lists must hit the cache"
+    )
+    assert node.starts == 1
+
+
+def test_a_connection_gone_silent_is_noticed(rack, proxy):
+    node = start_ready(rack.add(tray=0), tuned(kube__mirror__WATCH_SECONDS=(3, 4)))
+    proxy.silence()
+    peer = rack.stand_in("late", 1)
+
+    until(lambda: has_peer(node, peer))
+    assert_untouched(node)
+
+
+def test_a_rotated_token_is_picked_up(rack, cluster, proxy):
+    node = rack.add(tray=0)
+    secret = rack.call("POST", "secrets", body={"metadata": {"name": "anchor"}})
+    token = node.folder / "token"
+    token.write_text(cluster.token(rack.namespace, rack.account, bound_to=secret))
+    cluster.write_kubeconfig(node.folder / "kubeconfig", {"tokenFile": str(token)}, proxy.url)
+    start_ready(node, tuned(kube__mirror__WATCH_SECONDS=(1, 2)))
+
+    rack.call("DELETE", "secrets", "anchor")  # which revokes the token
+    assert "401" in says(node, "api-credentials")
+    token.write_text(rack.token)
+    peer = rack.stand_in("late", 1)
+    until(lambda: has_peer(node, peer))
+    assert_untouched(node)
+
+
+def test_a_container_restarted_in_an_outage_starts_from_its_saved_map(rack, proxy):
+    node, peer = rack.form(2)
+    proxy.fail("down")
+    node.stop(signal.SIGKILL)
+    node.hosts_file.write_text("127.0.0.1 localhost\n")
+    node.start()
+
+    until(lambda: agree([node, peer]))
+    says(node, "api-unreachable")
+    rack.remove(peer)
+    proxy.fail(None)
+    until(lambda: agree([node]))
+    assert node.starts == 2
+
+
+def test_a_new_pod_in_an_outage_waits_and_stays_alive(rack, proxy):
+    proxy.fail("down")
+    node = rack.add()
+    node.start()
+
+    assert "cannot reach the API server" in says(node, "api-unreachable")
+    assert [node.command("probe", kind).returncode for kind in ("readiness", "liveness")] == [1, 0]
+    proxy.fail(None)
+    until(lambda: node.ready)
+
+
+def test_a_403_gives_one_message_and_heals_when_the_verb_is_granted(rack):
+    rack.revoke("create", "leases")
+    node = rack.add()
+    node.start()
+
+    assert 'cannot create resource "leases"' in says(node, "api-forbidden")
+    until(lambda: sum(each["responseStatus"]["code"] == 403 for each in rack.requests()) >= 3)
+    assert sum(entry.get("code") == "api-forbidden" for entry in log_of(node)) == 1
+    rack.put_role(list(rack.rbac())[1])
+    until(lambda: node.ready)
+    assert "Traceback" not in node.log_file.read_text()

@@ -1,0 +1,1 @@
+"""The test bed: real Kubernetes parts around simulated nodes. The benchmarks use it too."""

@@ -1,0 +1,56 @@
+"""Wait on conditions."""
+
+import inspect
+import json
+from pathlib import Path
+
+from imexd.sim.knobs import read
+from imexd.sim.node import wait_for
+
+# Generous, since several tests share two cores. Speed is the benchmarks' business.
+PATIENCE = 40
+
+
+def until(condition, within=PATIENCE):
+    value = wait_for(condition, within)
+    assert value, f"waited {within} s in vain for: {inspect.getsource(condition).strip()}"
+    return value
+
+
+def beats(node, count):
+    """Wait until the supervisor has been round its loop, to see that it then did nothing."""
+    seen = set()
+    until(lambda: seen.add(read(f"{node.state_dir}/lock")) or len(seen) > count)
+
+
+def reason(node):
+    return node.status.get("reason", {"code": "", "cause": "", "fix": ""})
+
+
+def says(node, code):
+    """Wait until this is the node's reason or one of its warnings, and return it as a sentence."""
+
+    def found():
+        status = node.status
+        problems = [status["reason"], *status["warnings"]] if status else []
+        return next((each for each in problems if each["code"] == code), None)
+
+    problem = wait_for(found, PATIENCE)
+    assert problem, f"{node.name} never said {code}; its status is {node.status}"
+    return f"{problem['cause']}. Fix: {problem['fix']}"
+
+
+def log_of(node):
+    return [json.loads(line) for line in read(str(node.log_file)).splitlines() if line[:1] == "{"]
+
+
+def process_state(pid):
+    """The state letter of a process, or "" if it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+    except OSError:
+        return ""
+
+
+def is_alive(pid):
+    return process_state(pid) not in ("", "Z")

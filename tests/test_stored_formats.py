@@ -8,10 +8,12 @@ from imexd.report import domain, published
 
 SAVED = """{"v": 1, "pod_uid": "u", "clique": "c.1", "roster": {"addressing": "ips",
 "nodes": ["127.1.1.1", "127.1.1.2"], "since_ms": 1500, "slot": 4, "members": [
-{"slot": 2, "node": "a", "address": "127.1.1.1"}, {"slot": 4, "node": "b", "address": "127.1.1.2"}]}}"""
+{"slot": 2, "node": "a", "address": "127.1.1.1"},
+{"slot": 4, "node": "b", "address": "127.1.1.2"}]}}"""
 CLAIM = '{"v":1,"clique":"c.1","slot":4,"slots":18,"addressing":"names","since_ms":1500}'
 LEASE = '{"v":1,"address":"127.1.1.2","pod_uid":"u"}'
-STATUS = """{"v":1,"at":9,"phase":"ready","ready":true,"reason":{"code":"ready","cause":"ok","fix":""},
+STATUS = """{"v":1,"at":9,"phase":"ready","ready":true,
+"reason":{"code":"ready","cause":"ok","fix":""},
 "slot":4,"warnings":[],"daemon":"READY","version":"580.95.05","nodes_digest":"0a0b0c0d",
 "restarts":2,"links":{"connected":"0-1,3","down":"2"}}"""
 

@@ -46,10 +46,11 @@ class Children:
                 consume(chunk or b"")
 
         try:
-            if living := self._living.get(child.pid):
+            if child.status is None:
+                _, ended = self._living[child.pid]
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(pump)
-                    await living[1].wait()
+                    await ended.wait()
                     tasks.cancel_scope.cancel()
             # One read takes all that a pipe holds. An orphan may keep it open, so wait for no end.
             consume(child.read() or b"")

@@ -27,6 +27,7 @@ class DaemonLog:
         self._partial = b""
         self._dropped = 0
         self._budget = TokenBucket(BURST, LINES_PER_SECOND)
+        self._error_budget = TokenBucket(burst=10, per_second=1)
 
     @property
     def errors(self) -> list[str]:
@@ -41,7 +42,7 @@ class DaemonLog:
         for line in lines[:allowed]:
             self._carry(line, aloud=True)
         if last_error:
-            self._carry(last_error, aloud=False)
+            self._carry(last_error, aloud=bool(self._error_budget.take(time.monotonic())))
         if allowed == len(lines) > 0:
             self._own_up()
         self._dropped += len(lines) - allowed

@@ -2,17 +2,16 @@
 
 import contextlib
 import json
-import os
-import ssl
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, urlencode
 
 from imexd.base.problem import ImexdError
 from imexd.base.records import Json, field
+from imexd.kube import credentials
 
 CONNECT_TIMEOUT, READ_TIMEOUT = 5, 15
-_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
 class ApiError(ImexdError):
@@ -38,24 +37,11 @@ class Api:
         self._context = context
         self._client: Any = None
 
-    @property
-    def _in_cluster(self) -> bool:
-        chosen = self._context or os.environ.get("KUBECONFIG")
-        return not chosen and bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
-
     def connect(self) -> Any:
         if client := self._client:
             return client
-        import kubernetes
-
-        configuration = kubernetes.client.Configuration()
         try:
-            if self._in_cluster:
-                kubernetes.config.load_incluster_config(configuration)
-            else:
-                kubernetes.config.load_kube_config(
-                    context=self._context, client_configuration=configuration, persist_config=False
-                )
+            self._client = client = credentials.new_client(self._context)
         except Exception as error:  # a bad file surfaces as a YAML, key or type error too
             raise ApiError(
                 0,
@@ -63,30 +49,10 @@ class Api:
                 f"cannot load Kubernetes credentials: {error}",
                 "in a pod, mount the service account token; elsewhere set KUBECONFIG",
             ) from None
-        configuration.retries = False  # callers back off, with jitter
-        configuration.keep_alive = True
-        configuration.connection_pool_maxsize = 4
-        client = kubernetes.client.ApiClient(configuration)
-        client.user_agent = "imexd"
-        if configuration.verify_ssl and configuration.ssl_ca_cert:
-            # Python 3.13's strict default rejects the CAs of older clusters, which kubectl takes.
-            with contextlib.suppress(OSError):  # the first request reports a bad CA file
-                tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
-                tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-                client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = tls
-        self._client = client
         return client
 
     def default_namespace(self) -> str:
-        import kubernetes
-
-        if self._in_cluster:
-            with contextlib.suppress(OSError), open(_NAMESPACE_FILE) as file:
-                return file.read().strip()
-            return "default"
-        contexts, current = kubernetes.config.list_kube_config_contexts()
-        chosen = next((each for each in contexts if each["name"] == self._context), current)
-        return field(chosen, "context.namespace", "default")
+        return credentials.default_namespace(self._context)
 
     def request(
         self,
@@ -128,16 +94,16 @@ class Api:
     ) -> Any:
         client = self.connect()
         kind = "json-patch+json" if isinstance(body, list) else "merge-patch+json"
-        headers = {"Content-Type": f"application/{kind if method == 'PATCH' else 'json'}"}
-        request = client.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", **headers},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
-        response = client.call_api(*request, _request_timeout=(CONNECT_TIMEOUT, timeout)).response
+        headers = {
+            "Accept": "application/json",
+            "Content-Type": f"application/{kind if method == 'PATCH' else 'json'}",
+            "User-Agent": "imexd",
+        }
+        for secret in client.configuration.auth_settings().values():  # rereads a rotated token
+            headers[secret["key"]] = secret["value"]
+        url = client.configuration.host + quote(path) + (f"?{urlencode(query)}" if query else "")
+        timeouts = CONNECT_TIMEOUT, timeout
+        response = client.request(method, url, headers, body, _request_timeout=timeouts).response
         if response.status < 300:
             return response
         if response.status == 401:

@@ -21,6 +21,7 @@ from imexd.peers.own_pod import OwnPod
 
 FORM_ANNOTATION = "imexd/slot-names"
 _RESOURCE = "computedomaincliques"
+_LONGEST_PAUSE = 2
 _ADDING_ROW = Problem("joining", "adding this node's row to the ComputeDomainClique")
 
 
@@ -91,6 +92,11 @@ class CliqueMembership:
             change = {"op": "add", "path": "/status", "value": status}
             return Step(view, functools.partial(self._patch_row, change))
         return Step(view)
+
+    def pause_after_conflict(self, write_took: float) -> float:
+        # All write to one object, so leave room for each of those who may still be trying.
+        missing = self._settings.slots - len(field(self._clique(), "daemons", []))
+        return random.uniform(0, min(_LONGEST_PAUSE, 2 * write_took * max(missing, 2)))
 
     def catch_up(self) -> None:
         self._mirror.refresh(self._name)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import random
 import time
 from collections.abc import Callable
 
@@ -147,8 +146,9 @@ class ClusterPeers:
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
-            # Those who lost to the same write see its event together. Spread their next tries.
-            self._write_at = time.monotonic() + random.uniform(0, 0.15)
+            self._write_at = time.monotonic() + membership.pause_after_conflict(
+                time.monotonic() - now
+            )
             self._conflict = now, seen
         return 0
 
@@ -175,6 +175,9 @@ class ClusterPeers:
     def _failed(self, error: ImexdError) -> None:
         self._failure = error.problem
         retry_after = error.retry_after if isinstance(error, ApiError) else 0
+        if error.problem.code == "api-forbidden" and self._pod.latest:
+            with contextlib.suppress(ApiError):  # the server is up, so `imexd domain` can hear why
+                self._outbox.send_report()
         self._write_at = time.monotonic() + self._backoff.next_delay(retry_after)
 
     def _crashed(self, problem: Problem) -> None:

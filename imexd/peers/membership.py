@@ -19,6 +19,9 @@ class Membership(Protocol):
 
     def step(self, held: Roster | None, *, serving: bool) -> Step: ...
 
+    def pause_after_conflict(self, write_took: float) -> float:
+        """Those who lost to the same write see its event together, and must not retry together."""
+
     def catch_up(self) -> None:
         """Read directly what the last write conflicted on."""
 

@@ -1,6 +1,7 @@
 """Membership from pods and Leases: watches them, and carries out what `slots` plans."""
 
 import functools
+import random
 import time
 from collections.abc import Callable
 
@@ -53,6 +54,9 @@ class PodMembership:
         elif write:
             action = functools.partial(self._write_claim, write.claim)
         return Step(view, action, min(deadlines, default=None))
+
+    def pause_after_conflict(self, write_took: float) -> float:
+        return random.uniform(0, write_took)  # each goes on to another Lease anyway
 
     def catch_up(self) -> None:
         if self._last_lease:

@@ -162,7 +162,11 @@ def _seek(
     if slot is None:
         return Plan(View(wait=_no_free_slot(me, census, leases)))
     claim = SetClaim(Claim(slot, *terms, round(now, 3)))
-    return Plan(View(wait=_CLAIMING), _lease_write(me, mine, slot, leases, now) or claim)
+    # With a Lease that is the node's already, the claim can go first: peers are waiting for it.
+    # Not with addresses: should the pod end now, its line would fall back to the Lease's old one.
+    known = leases.get(slot)
+    ours = known and known.holder == me.node and known.version and terms.addressing == NAMES
+    return Plan(View(wait=_CLAIMING), claim if ours else _lease_write(me, mine, slot, leases, now))
 
 
 def _choose_slot(

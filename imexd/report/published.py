@@ -6,8 +6,8 @@ import re
 from imexd.base.records import Json, field
 from imexd.base.settings import MAX_SLOTS
 
-# `imexd domain` works these out for the whole clique, so no node needs to repeat them.
-_SEEN_FROM_OUTSIDE = ("api-", "peer-", "misfit")
+# `imexd domain` meets an outage itself, and works the rest out for the whole clique.
+_SEEN_FROM_OUTSIDE = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
 
 
 def from_status(status: Json) -> Json:

@@ -22,6 +22,7 @@ class Reporter:
         self._passing = {"liveness"}
         self._summary = "the supervisor has not reported yet"
         self._health = ""
+        self._passing_on_disk: set[str] = set()
         self._marked = False
         files.remove(null_marker)
 
@@ -37,6 +38,7 @@ class Reporter:
         self._mark(no_fabric=False)
 
     def report(self, status: Json, *, check: bool, given_signature: str) -> None:
+        self._mark(no_fabric=status["phase"] == Phase.NO_FABRIC)
         line = summary(status)
         if line != self._summary:
             systemd.notify(f"READY=1\nSTATUS={line}")
@@ -50,24 +52,30 @@ class Reporter:
         if (status, health) != (self.status, self._health) or self.warnings:
             self.status, self._health = status, health
             self._write()
-        self._mark(no_fabric=status["phase"] == Phase.NO_FABRIC)
 
     def beat(self) -> None:
         self._folder.beat()
         systemd.notify("WATCHDOG=1")
 
     def _write(self) -> None:
+        """On a full disk an outdated file goes, unless it still gives the probes' right answers."""
         self.warnings = []
-        # `ready` comes last, so its readers find the rest. Being empty, it needs no room.
-        contents = {STATUS_FILE: json.dumps(self.status) + "\n", probe.HEALTH_FILE: self._health}
-        for name, text in (
-            contents | ({probe.READY_FILE: ""} if self.status["ready"] else {})
-        ).items():
-            try:
-                self._folder.write(name, text)
-            except ImexdError as error:
-                self._folder.remove(name)  # nothing is better than an outdated answer
-                self.warnings = [error.problem]
+        if not self._try(STATUS_FILE, json.dumps(self.status) + "\n"):
+            self._folder.remove(STATUS_FILE)
+        if self._try(probe.HEALTH_FILE, self._health):
+            self._passing_on_disk = set(self._passing)
+        elif self._passing_on_disk != self._passing:
+            self._folder.remove(probe.HEALTH_FILE)
+        if self.status["ready"]:
+            self._try(probe.READY_FILE, "")  # last, so that its readers find the rest
+
+    def _try(self, name: str, text: str) -> bool:
+        try:
+            self._folder.write(name, text)
+        except ImexdError as error:
+            self.warnings = self.warnings or [error.problem]
+            return False
+        return True
 
     def _mark(self, *, no_fabric: bool) -> None:
         if no_fabric and not self._marked:

@@ -32,7 +32,8 @@ class Machine:
         packages = Path(__file__).parents[2]
         for name in (tools.SMI, tools.IMEX, tools.CTL):
             words = [sys.executable, "-IS", "-c", _PROGRAM, str(packages), str(self.root), name]
-            script = f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n'
+            # A SIGUSR1 that comes before the daemon answers is lost.
+            script = f'#!/bin/sh\ntrap "" USR1\nexec {shlex.join(words)} "$@"\n'
             files.replace(self.bin / name, script, "the simulator")
             os.chmod(self.bin / name, 0o755)
 

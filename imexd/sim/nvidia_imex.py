@@ -47,7 +47,7 @@ class Daemon:
         time.sleep(float(self._knobs["start-delay"]))
         if "crash" in self._knobs["faults"].split():
             raise StartError("simulated crash")
-        # Until here, and in older versions, SIGUSR1 ends the process.
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # which ends an older version
         handled = {signal.SIGTERM, signal.SIGHUP}
         handled |= {signal.SIGUSR1} if self._numbers >= (580,) else set()
         signal.pthread_sigmask(signal.SIG_BLOCK, handled)

@@ -149,11 +149,11 @@ class Supervisor:
         self._upkeep.remember(node)
         warnings = [*self._upkeep.warnings, *self._reporter.warnings]
         status = self._describer.status(node, decision, pid, warnings)
+        self._narrator.decision(decision)
+        self._narrator.warnings(status["warnings"])
         self._reporter.report(
             status, check=decision.check, given_signature=node.view.given_signature
         )
-        self._narrator.decision(decision)
-        self._narrator.warnings(status["warnings"])
         self._source.publish(published.from_status(status), serving=decision.check)
 
     def _shut_down(self) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -93,8 +94,7 @@ def test_a_daemon_that_listens_but_never_answers_counts_as_hung(node):
         f"server = socket.create_server(('{node.address}', 50005)); signal.pause()"
     )
     script = node.machine.bin / "nvidia-imex"
-    python = script.read_text().split()[2]
-    script.write_text(f'#!/bin/sh\n[ "$1" = --version ] || exec {python} -c "{program}"\n')
+    script.write_text(f'#!/bin/sh\n[ "$1" = --version ] || exec {sys.executable} -c "{program}"\n')
     node.start(IMEXD_HANG_TIMEOUT="1")
 
     assert "did not answer for 1 s" in says(node, "imex-hung")

@@ -139,6 +139,14 @@ def test_doctor_names_a_missing_verb_and_changes_nothing(rack):
     assert "Fix: add the verb watch on leases" in node.command("doctor").stdout
 
 
+def test_a_missing_verb_is_named_from_the_workstation_too(rack):
+    rack.revoke("create", "leases")
+    rack.add("denied").start()
+
+    problem = sole_problem(rack, "api-forbidden")
+    assert (problem["nodes"], 'create resource "leases"' in problem["cause"]) == (["denied"], True)
+
+
 def test_doctor_checks_exactly_the_verbs_of_the_shipped_role(rack):
     granted = {
         (r["apiGroups"][0], r["resources"][0]): tuple(r["verbs"]) for r in rack.role["rules"]

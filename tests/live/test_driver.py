@@ -258,7 +258,7 @@ def test_a_rack_is_swapped_to_imexd_and_back_one_node_at_a_time(rack, theirs):
         node.address = rack.fleet.new_address()
         rack.schedule(node)
         starts = [other.starts for other in nodes if other is not node]
-        ours ^= {node}
+        ours.symmetric_difference_update({node})
         start_ready(node, RUN) if node in ours else nvidia.start(node)
 
         wanted = [each.address for each in nodes]

@@ -10,7 +10,7 @@ from imexd.base.problem import ImexdError
 from imexd.imex import hosts
 from tests.support.container import ContainedNode
 from tests.support.nodes import start_ready
-from tests.support.waiting import beats, says, until
+from tests.support.waiting import beats, log_of, says, until
 
 NAMES = {f"imexd-0123456789ab-{slot:04d}": "127.0.0.2" for slot in range(400)}
 
@@ -20,8 +20,8 @@ def mount(*arguments):
 
 
 def fill(folder):
-    with contextlib.suppress(OSError):
-        (folder / "ballast").write_bytes(bytes(2**20))
+    with contextlib.suppress(OSError), (folder / "ballast").open("ab") as ballast:
+        ballast.write(bytes(2**20))
 
 
 def test_imex_gets_clean_copies_of_files_saved_on_windows(fleet, node):
@@ -114,6 +114,10 @@ def test_a_full_state_folder_never_makes_a_probe_lie(node):
     os.mkdir(node.state_dir)
     mount("-t", "tmpfs", "-o", "size=64k", "tmpfs", node.state_dir)
     start_ready(node)
+    fill(node.state_dir)
+    node.nodes_file.write_text(f"{node.address}\n{node.address}\n")  # news, but not for the probes
+    until(lambda: any(entry.get("code") == "bad-nodes-file" for entry in log_of(node)))
+    until(lambda: node.ready)
     fill(node.state_dir)
     node.machine.set(state="UNAVAILABLE")
 

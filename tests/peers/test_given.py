@@ -37,5 +37,5 @@ def test_slot_names_are_those_of_nvidias_daemon():
         "compute-domain-daemon-0000",
         "compute-domain-daemon-0001",
     )
-    # FNV-1a of "foobar" is the published 0xbf9cf968, or 3214735720. Digits 0-9 encode as 456789bcdf.
+    # FNV-1a of "foobar" is the published 0xbf9cf968, or 3214735720. 0-9 encode as 456789bcdf.
     assert rows.slot_names("hashed", "foobar", 1) == ("compute-domain-daemon-7658c79c64-0000",)

@@ -36,6 +36,8 @@ def define(cluster, group, version, kind, properties):
         if error.status != 409:
             raise
     cluster.run("kubectl", "wait", "--for=condition=Established", f"crd/{name}")
+    # The first list fills the server's cache, and is told to come back meanwhile.
+    cluster.run("kubectl", "get", "--raw", f"/apis/{group}/{version}/{plural}?resourceVersion=0")
 
 
 def define_cliques(cluster):
@@ -117,6 +119,7 @@ class DriverRack(PodRack):
             try:
                 return self.call("PUT", "computedomaincliques", clique["metadata"]["name"], clique)
             except RefusedError as error:
-                assert error.status == 409, error
+                if error.status != 409:
+                    raise
 
         until(attempt)

@@ -166,7 +166,8 @@ def _seek(
     # Not with addresses: should the pod end now, its line would fall back to the Lease's old one.
     known = leases.get(slot)
     ours = known and known.holder == me.node and known.version and terms.addressing == NAMES
-    return Plan(View(wait=_CLAIMING), claim if ours else _lease_write(me, mine, slot, leases, now))
+    lease = None if ours else _lease_write(me, mine, slot, leases, now)
+    return Plan(View(wait=_CLAIMING), lease or claim)
 
 
 def _choose_slot(

@@ -9,7 +9,8 @@ from pathlib import Path
 from imexd.base import tools
 from imexd.base.problem import ImexdError
 
-_RESET_SIGNALS = (signal.SIGPIPE, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGXFSZ)
+# A child would inherit our ignoring them.
+_RESET_SIGNALS = (signal.SIGHUP, signal.SIGPIPE, signal.SIGUSR1, signal.SIGXFSZ)
 
 
 class Child:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -104,6 +105,8 @@ def main(arguments: list[str]) -> int:
         environ[settings.OVERRIDE_PREFIX + key.strip()] = value
     if options.command == "probe":
         probe.answer(options.kind, environ.get("IMEXD_STATE_DIR", ""))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # outside text may not fit the locale
     module = importlib.import_module(f"imexd.cli.{options.command.replace('-', '_')}")
     command: Callable[[argparse.Namespace, Mapping[str, str]], int] = module.main
     try:

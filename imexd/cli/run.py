@@ -25,7 +25,9 @@ def supervise(environ: Mapping[str, str], load: Callable[[Mapping[str, str]], Se
     # PID 1 has no default signal actions. Until the loop runs there is nothing to wind down.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # `pkill -USR1 -f imex` must not end us
+    # Their default would take IMEX down with us, and `pkill -USR1 -f imex` matches us too.
+    for number in (signal.SIGUSR1, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     termination_log = environ.get("IMEXD_TERMINATION_LOG") or str(Settings.termination_log)
     try:
         fatal = _run(load(environ), environ)

@@ -1,5 +1,6 @@
 """`imexd run`, after the imports: put the parts together."""
 
+import gc
 import socket
 from collections.abc import Mapping
 
@@ -19,6 +20,8 @@ from imexd.report.reporter import Reporter
 from imexd.supervisor.loop import Supervisor
 
 log = structlog.get_logger()
+
+_START_UP = 15
 
 
 def run(
@@ -56,6 +59,7 @@ async def _supervise(
     async with open_children(settings.driver_root, *early) as children:
         supervisor = Supervisor(settings, config, remembered, source, children, reporter, wakeup)
         async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_collect_garbage_normally)
             if listening:
                 from imexd.report.http import Server
 
@@ -66,6 +70,14 @@ async def _supervise(
                 reporter.drop_readiness()
             tasks.cancel_scope.cancel()
     return fatal
+
+
+async def _collect_garbage_normally() -> None:
+    """Collection was made rare for the imports. What they built need never be scanned again."""
+    await anyio.sleep(_START_UP)
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(700)
 
 
 def _peer_source(

@@ -37,6 +37,7 @@ log = structlog.get_logger()
 # How long a stop waits for the API server, counted from SIGTERM, if IMEX itself is quicker.
 _FAREWELL = 3
 _LONGEST_FABRIC_RETRY = 10
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Supervisor:
@@ -67,14 +68,16 @@ class Supervisor:
         """Supervise until told to stop. Returns the fault, if one made it impossible to go on."""
         if self._node.fabric.seen or self._settings.expect_fabric:
             self._source.prepare(has_fabric=True)
-        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        with anyio.open_signal_receiver(*_STOP_SIGNALS) as signals:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow_signals, signals)
                 tasks.start_soon(self._follow_fabric, early_smi)
                 tasks.start_soon(self._tick)
                 await self._supervise(tasks)
                 tasks.cancel_scope.cancel()
-            self._source.close(max(0.3, self._leave_by - time.monotonic()))
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)  # a second one must not spoil the exit status
+        self._source.close(max(0.3, self._leave_by - time.monotonic()))
         return self._fatal
 
     async def _supervise(self, tasks: anyio.abc.TaskGroup) -> None:
@@ -163,9 +166,8 @@ class Supervisor:
             self._wakeup.set()
 
     async def _follow_signals(self, signals: AsyncIterator[signal.Signals]) -> None:
-        async for number in signals:
-            if number is not signal.SIGHUP:  # its default would take IMEX down with us
-                self._shut_down()
+        async for _ in signals:
+            self._shut_down()
 
     async def _follow_fabric(self, early: Child | None) -> None:
         node, retries = self._node, 0

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -82,17 +83,23 @@ def test_every_real_capture_gets_its_verdict_through_both_commands(tmp_path, sam
         assert list(pool.map(verdicts, expected)) == [[wanted] * 2 for wanted in expected.values()]
 
 
-@pytest.mark.timeout(600)
-def test_it_works_installed_from_a_wheel_and_from_a_git_url(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_works_installed_outside_the_checkout(tmp_path, source):
     def run(*command):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        done = subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()
 
-    pip = tmp_path / "venv/bin/pip"
-    run(sys.executable, "-m", "venv", "venv")
-    run(pip, "wheel", "--no-deps", ROOT)
-    for source in (next(tmp_path.glob("imexd-*.whl")), f"git+{ROOT.as_uri()}"):
-        run(pip, "uninstall", "--yes", "imexd")
-        run(pip, "install", "--no-compile", source)
-        done = dry_run(tmp_path, "--nodes", 2, imexd=[pip.with_name("imexd")])
-        assert "2 of 2 nodes ended ready" in done.stdout, done.stderr
+    # The dependencies are borrowed, so that nothing is downloaded. The checkout is not among them.
+    run("venv", "--without-pip", "venv")
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    offline = "--no-deps", "--no-index", "--no-build-isolation"
+    wanted = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("pip", "wheel", *offline, ROOT)
+        (wanted,) = tmp_path.glob("imexd-*.whl")
+    run("pip", "--python", "venv/bin/python", "install", *offline, "--ignore-installed", wanted)
+    done = dry_run(tmp_path, "--nodes", 2, imexd=[tmp_path / "venv/bin/imexd"])
+
+    assert (packages / "imexd/probe.py").exists()
+    assert "2 of 2 nodes ended ready" in done.stdout, done.stderr

@@ -48,6 +48,13 @@ def test_unusable_input_is_an_error_with_a_fix(source, words):
     )
 
 
+def test_text_that_does_not_fit_the_locale_is_still_shown(node):
+    node.machine.replay("Completed, Fehlgeschlägen, 0, [N/A]".encode())
+    done = node.command("fabric", PYTHONIOENCODING="ascii")
+
+    assert ("Fehlgeschl?gen" in done.stdout, done.stderr) == (True, "")
+
+
 def test_a_flag_beats_its_variable_and_wrong_usage_exits_2(node):
     node.machine.set(smi="absent")
 

@@ -1,0 +1,1 @@
+"""Measurements: `make bench`, `make soak` and `make mutants`."""

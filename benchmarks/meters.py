@@ -1,0 +1,39 @@
+"""Read a process's cost from /proc, and files' times from their inodes."""
+
+import os
+import time
+from pathlib import Path
+
+from imexd.sim.node import wait_for
+
+
+def wait(condition, within=120):
+    """Seldom, so as not to take CPU from what is measured. Times come from stamps instead."""
+    if not (value := wait_for(condition, within, poll=0.2)):
+        raise TimeoutError(f"{condition.__code__.co_filename}:{condition.__code__.co_firstlineno}")
+    return value
+
+
+def written_at(path):
+    """On the monotonic clock, as the simulator's journal is. Good to one kernel tick."""
+    return path.stat().st_mtime - time.time() + time.monotonic()
+
+
+def rss_mib(pid):
+    return (
+        int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+    )
+
+
+def open_files(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def cpu_seconds(pid):
+    """Of all its threads, living or ended, to the nanosecond."""
+    return time.clock_gettime((~pid << 3) | 2)  # the clock that clock_getcpuclockid() names
+
+
+def children_cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+    return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")

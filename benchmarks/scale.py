@@ -1,0 +1,173 @@
+"""One real node among stand-ins: does its cost follow the cluster, or only its clique?"""
+
+import contextlib
+import itertools
+import json
+import random
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from urllib.parse import quote
+
+import urllib3
+
+from benchmarks import meters
+from benchmarks.meters import wait
+from imexd.kube.api import path_of
+from imexd.peers import objects
+from imexd.peers.model import CLIQUE_LABEL
+from imexd.sim.node import IMEXD
+from tests.support.proxy import FaultProxy
+from tests.support.rack import CLIQUE, DOMAIN, DOMAIN_LABEL, PodRack
+
+IDLE = 60
+
+
+def report(slot, slots=18, **changes):
+    status = {"v": 1, "at": int(time.time()), "phase": "ready", "ready": True, "slot": slot}
+    status |= {"reason": {"code": "ready", "cause": "IMEX is READY", "fix": ""}, "warnings": []}
+    status |= {"daemon": "READY", "version": "580.95.05", "links": {"connected": f"0-{slots - 1}"}}
+    return {"imexd/status": json.dumps(status | changes)}
+
+
+def join(rack, domain, slot, slots):
+    """Make the writes that a real member makes."""
+    labels, name = {DOMAIN_LABEL: domain, CLIQUE_LABEL: CLIQUE}, f"{domain}-{slot}"
+    pod = rack.stand_in(name, slot, labels=labels, slots=slots)
+    lease_name = objects.slot_name(objects.slot_name_prefix(domain, CLIQUE), slot)
+    lease = objects.Lease(slot, name, pod["status"]["podIP"], pod["metadata"]["uid"])
+    rack.call(
+        "POST", "leases", body=objects.lease_body(lease, {"name": lease_name, "labels": labels})
+    )
+    rack.call(
+        "PATCH", "pods", pod["metadata"]["name"], {"metadata": {"annotations": report(slot, slots)}}
+    )
+
+
+def node_cost(rack, domain, slots):
+    """The node starts, its clique joins one by one, and all stay put for a minute."""
+    with contextlib.closing(FaultProxy(rack.cluster)) as proxy:
+        rack.url, seen = proxy.url, len(rack.requests())
+        node = rack.add(tray=0)
+        rack.call(
+            "PATCH",
+            "pods",
+            node.variables["POD_NAME"],
+            {"metadata": {"labels": {DOMAIN_LABEL: domain}}},
+        )
+        node.start(MAX_NODES_PER_IMEX_DOMAIN=str(slots))
+        wait(lambda: node.ready)
+        pid = node.process.pid
+        started = meters.cpu_seconds(pid)
+        for slot in range(1, slots):
+            join(rack, domain, slot, slots)
+        wait(lambda: len(node.status["peers"]) == slots - 1)
+        formed = meters.cpu_seconds(pid)
+        time.sleep(IDLE)
+        requests = rack.requests()[seen:]
+        cost = {
+            "CPU to start, ms": started * 1000,
+            "CPU while the clique joins, ms": (formed - started) * 1000,
+            f"CPU in the {IDLE} s after, ms": (meters.cpu_seconds(pid) - formed) * 1000,
+            "memory, MiB": meters.rss_mib(pid),
+            "requests other than watches": sum(each["verb"] != "watch" for each in requests),
+            "kB received": proxy.bytes_to_clients / 1000,
+        }
+        node.stop()
+    return cost
+
+
+def crowd(rack, racks, domain_of):
+    def create(place):
+        number, slot = place
+        labels = {DOMAIN_LABEL: domain_of(number), CLIQUE_LABEL: f"rack-{number}.1"}
+        notes = report(slot, links={"unreachable": "0-17"}) if place == (77, 5) else report(slot)
+        return rack.create_pod(f"rack{number}-tray{slot}", None, labels, notes)["metadata"]["name"]
+
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(create, itertools.product(racks, range(18))))
+
+
+@contextlib.contextmanager
+def churn(rack, names, per_second=20):
+    done, chance = threading.Event(), random.Random(0)
+
+    def keep_changing():
+        while not done.wait(1 / per_second):
+            touch(rack, chance.choice(names))
+
+    (thread := threading.Thread(target=keep_changing)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def touch(rack, name):
+    rack.call("PATCH", "pods", name, {"metadata": {"annotations": {"churn": str(time.time())}}})
+
+
+def domain_seconds(rack):
+    times = []
+    for _ in range(3):
+        command, began = [*IMEXD, "domain", "-n", rack.namespace], time.monotonic()
+        environment = {"KUBECONFIG": str(rack.cluster.kubeconfig)}
+        lines = subprocess.run(
+            command, env=environment, capture_output=True, text=True
+        ).stdout.splitlines()
+        times.append(time.monotonic() - began)
+        assert lines[0] == "2304 of 2304 nodes ready, 1 problem", lines[0]
+        assert lines[1].startswith("* rack77-tray5 has no link"), lines[1]
+    return median(times)
+
+
+def server_costs(rack, names, watchers=1000):
+    """The API server's CPU for the two things that grow with the cluster."""
+    cluster, selector = rack.cluster, quote(f"{CLIQUE_LABEL}=rack-3.1")
+    path = f"{path_of('pods', rack.namespace)}?resourceVersion=0&labelSelector={selector}"
+
+    def cpu_for(work, times=300):
+        before = meters.cpu_seconds(cluster.pid("kube-apiserver"))
+        for _ in range(times):
+            work()
+        return (meters.cpu_seconds(cluster.pid("kube-apiserver")) - before) / times
+
+    listing = cpu_for(lambda: cluster.call("GET", path))
+    unwatched = cpu_for(lambda: touch(rack, names[-1]))
+    with urllib3.PoolManager(ca_certs=str(cluster.ca)) as pool:
+        url, headers = (
+            f"{cluster.url}{path}x&watch=true",
+            {"Authorization": f"Bearer {cluster.admin_token}"},
+        )
+        watches = [
+            pool.request("GET", url, headers=headers, preload_content=False)
+            for _ in range(watchers)
+        ]
+        watched = cpu_for(lambda: touch(rack, names[-1]))
+        for watch in watches:
+            watch.close()
+    return {
+        "server CPU for one clique's list among 5,000 pods, ms": listing * 1000,
+        "server CPU for one pod patch, ms": unwatched * 1000,
+        "server CPU to offer it to one more watch, microseconds": (watched - unwatched)
+        / watchers
+        * 1e6,
+    }
+
+
+def measure(cluster, fleet):
+    quiet = PodRack(cluster, fleet)
+    columns = {
+        "clique of 18": node_cost(quiet, "small", 18),
+        "clique of 180": node_cost(quiet, "large", 180),
+    }
+    busy = PodRack(cluster, fleet)
+    names = crowd(busy, range(128), lambda _: DOMAIN)
+    singles = {"`imexd domain` on 2,304 nodes, s": domain_seconds(busy)}
+    names += crowd(busy, range(128, 278), lambda number: f"domain-{number}")
+    with churn(busy, names):
+        columns[f"18, beside {len(names):,} pods"] = node_cost(busy, DOMAIN, 18)
+    return columns, singles | server_costs(busy, names)

@@ -49,6 +49,7 @@ def compete(contender, cluster, folders, start_up, options):
             formations.append(run.form())
             for part in ON_A_RACK if number == options.runs - 1 else ():
                 figures |= getattr(run, part)() if part in options.only else {}
+        print(f"  {formations[-1] | figures}", file=sys.stderr)
     return {name: median(each[name] for each in formations) for name in formations[0]} | figures
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from imexd.base.problem import Problem, SettingError
 from imexd.probe import DEFAULT_STATE_DIR
 
-MAX_SLOTS = 1024
+USUAL_SLOTS, MAX_SLOTS = 18, 1024
 OVERRIDE_PREFIX = "IMEXD_SET_"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _LABEL_VALUE = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
@@ -99,7 +99,9 @@ class Settings:
     pod_uid: str = _setting("", _object_name, "its UID", "POD_UID")
     pod_ip: str = _setting("", _address, "its address", "POD_IP")
     domain: str = _setting("", _label_value, "the compute domain", "COMPUTE_DOMAIN_UUID")
-    slots: int = _setting(18, _node_count, "slots in a clique", "MAX_NODES_PER_IMEX_DOMAIN")
+    slots: int = _setting(
+        USUAL_SLOTS, _node_count, "slots in a clique", "MAX_NODES_PER_IMEX_DOMAIN"
+    )
     clique: str | None = _setting(None, _label_value, "stands in for nvidia-smi", "CLIQUE_ID")
 
     domain_label: str = _setting(

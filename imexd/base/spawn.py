@@ -24,7 +24,7 @@ class Child:
         try:
             self.pid = os.posix_spawn(
                 path,
-                [str(path), *arguments],
+                [path, *arguments],
                 tools.environment(driver_root),
                 file_actions=[
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),

@@ -1,5 +1,6 @@
 """Find NVIDIA's binaries, and the environment they need."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -13,11 +14,16 @@ _LIB_FOLDERS = ("usr/lib64", f"usr/lib/{os.uname().machine}-linux-gnu", "usr/lib
 _NVML = "libnvidia-ml.so.1"
 
 
-def find(name: str, driver_root: Path | None) -> Path:
+@functools.cache
+def _places(name: str, driver_root: Path | None) -> list[str]:
     folders = [driver_root / folder for folder in _BIN_FOLDERS] if driver_root else []
-    for folder in [*folders, *map(Path, os.get_exec_path())]:
-        if os.path.isfile(folder / name):
-            return folder / name
+    return [str(folder / name) for folder in [*folders, *map(Path, os.get_exec_path())]]
+
+
+def find(name: str, driver_root: Path | None) -> str:
+    for path in _places(name, driver_root):
+        if os.path.isfile(path):
+            return path
     package = "driver" if name == SMI else "nvidia-imex package"
     raise ImexdError(
         "missing-binary",
@@ -27,14 +33,19 @@ def find(name: str, driver_root: Path | None) -> Path:
     )
 
 
+@functools.cache
+def _inherited() -> dict[str, str]:
+    # Only the supervisor speaks to systemd.
+    return {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+
+
 def environment(driver_root: Path | None) -> dict[str, str]:
-    environ = dict(os.environ)
-    environ.pop("NOTIFY_SOCKET", None)  # only the supervisor speaks to systemd
-    for folder in [driver_root / folder for folder in _LIB_FOLDERS] if driver_root else []:
-        if os.path.exists(folder / _NVML):
+    environ = dict(_inherited())
+    for folder in [f"{driver_root}/{folder}" for folder in _LIB_FOLDERS] if driver_root else []:
+        if os.path.exists(nvml := f"{folder}/{_NVML}"):
             # Searching a folder that has the host's libc would pair it with the image's loader.
-            shared = os.path.exists(folder / "libc.so.6")
-            name, value = ("LD_PRELOAD", folder / _NVML) if shared else ("LD_LIBRARY_PATH", folder)
-            environ[name] = ":".join(filter(None, [str(value), environ.get(name)]))
+            shared = os.path.exists(f"{folder}/libc.so.6")
+            name, value = ("LD_PRELOAD", nvml) if shared else ("LD_LIBRARY_PATH", folder)
+            environ[name] = ":".join(filter(None, [value, environ.get(name)]))
             break
     return environ

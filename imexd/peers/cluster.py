@@ -8,7 +8,7 @@ from collections.abc import Callable
 from imexd.base.pacing import Backoff, TokenBucket
 from imexd.base.problem import ImexdError, Problem
 from imexd.base.records import Json
-from imexd.base.settings import Settings
+from imexd.base.settings import USUAL_SLOTS, Settings
 from imexd.kube.api import Api, ApiError
 from imexd.peers.membership import Membership, Step
 from imexd.peers.model import Roster, View, Wish
@@ -19,6 +19,9 @@ from imexd.peers.worker import Worker
 
 # After a conflict the watch normally brings the winning write within this time, at no cost.
 _CATCH_UP_AFTER = 1.0
+# A larger clique has both more changes and more work for each. Taking them in batches keeps a
+# node's cost from growing with the square of its size.
+_REST_PER_MEMBER = 0.002
 
 
 class ClusterPeers:
@@ -37,7 +40,7 @@ class ClusterPeers:
         self._serving = False
         self._failure: Problem | None = None
         self._backoff = Backoff()
-        self._write_at = 0.0
+        self._look_at = self._write_at = 0.0
         self._conflict: tuple[float, object] | None = None  # when, and what we saw then
         # If something keeps undoing our writes, do not let the two of us flood the server.
         self._write_budget = TokenBucket(burst=40, per_second=1)
@@ -67,8 +70,12 @@ class ClusterPeers:
 
     def _pass(self) -> float:
         """Bring the view up to date, make at most one round of writes, and say how long to rest."""
+        if (too_soon := self._look_at - time.monotonic()) > 0:
+            return too_soon
         step = self._look()
         now = time.monotonic()
+        if roster := self.view.roster:
+            self._look_at = now + _REST_PER_MEMBER * (len(roster.peers) - USUAL_SLOTS)
         look_again = math.inf if step.look_again_in is None else step.look_again_in
         if now < self._write_at:
             return min(self._write_at - now, look_again)

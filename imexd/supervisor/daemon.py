@@ -8,7 +8,7 @@ import anyio
 from imexd.base.children import Children
 from imexd.base.pacing import doubling
 from imexd.base.problem import ImexdError
-from imexd.base.settings import Settings
+from imexd.base.settings import USUAL_SLOTS, Settings
 from imexd.base.spawn import Child
 from imexd.base.wakeup import Wakeup
 from imexd.imex import ctl, failures, links, ports
@@ -20,7 +20,6 @@ from imexd.supervisor.state import Node, Run
 # With ctl's timeout, a hang shows within 7 s.
 STATE_INTERVAL = 4
 LINK_INTERVAL = 15
-USUAL_SLOTS = 18
 _PORT_POLL = 0.02
 _PATIENCE_WITH_PORT = 3
 
@@ -83,9 +82,9 @@ class DaemonWatch:
             answer = await self._query()
             if self._node.run is not run:
                 return
-            before, was_serving = run.answer, run.serving
+            before, was_serving, failure = run.answer, run.serving, self._node.failure
             self._node.heard(answer, time.monotonic())
-            if answer != before or not run.serving or run.heard_at - run.started_at < 60:
+            if answer != before or not run.serving or failure != self._node.failure:
                 self._changed()
             if run.serving and not was_serving:
                 self._ask_links.set()
@@ -125,12 +124,15 @@ class DaemonWatch:
 
     async def _read_links(self) -> None:
         run, health = self._run, self._run.links
+        before = health.sightings, health.unknown
         try:
             own_id = run.roster.node_id(run.roster.me) or 0
             health.sightings = await links.read(self._children, self.config, own_id)
             health.read_at, health.unknown = time.monotonic(), None
         except ImexdError as error:
             health.unknown = error.problem
+        if health.all_connected and before == (health.sightings, health.unknown):
+            return
         now = time.monotonic()
         health.update(self._node.roster or run.roster, run.roster, self._node.version, now)
         if not health.unknown and health.take_nudge(now):

@@ -64,7 +64,7 @@ def _binaries(settings: Settings) -> Iterator[Check]:
             yield of_problem(name, FAIL, error.problem)
             continue
         if os.access(path, os.X_OK):
-            yield Check(name, PASS, str(path))
+            yield Check(name, PASS, path)
         else:
             yield Check(name, FAIL, f"{path} is not executable", "correct its mode or its mount")
 

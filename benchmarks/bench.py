@@ -40,11 +40,11 @@ def show(columns):
     )
 
 
-def compete(contender, cluster, folders, start_up, options):
+def compete(contender, cluster, folders, options):
     print(f"measuring {contender.name}", file=sys.stderr)
     formations, figures = [], {}
     for number in range(options.runs):
-        run = RackRun(contender, cluster, next(folders), start_up, trays=not options.no_trays)
+        run = RackRun(contender, cluster, next(folders), trays=not options.no_trays)
         with contextlib.closing(run):
             formations.append(run.form())
             for part in ON_A_RACK if number == options.runs - 1 else ():
@@ -68,17 +68,11 @@ def main():
         folders = (Path(temporary, str(number)) for number in itertools.count())
         cluster = stack.enter_context(Cluster(Path(temporary)))
         fleet = stack.enter_context(contextlib.closing(Fleet(next(folders))))
-        start_up = floors.simulator_start_up(fleet)
         if "floors" in options.only:
             figures = floors.floors(cluster, fleet, options.runs) | without_a_cluster(fleet)
-            show({"measured": {**figures, "simulator's start-up, subtracted, ms": start_up * 1000}})
+            show({"measured": figures})
         if set(options.only) & {"form", *ON_A_RACK}:
-            show(
-                {
-                    c.name: compete(c, cluster, folders, start_up, options)
-                    for c in contenders(options.peer)
-                }
-            )
+            show({c.name: compete(c, cluster, folders, options) for c in contenders(options.peer)})
         if "scale" in options.only:
             columns, singles = scale.measure(cluster, fleet)
             show(columns)

@@ -1,11 +1,9 @@
-"""What no supervisor on these dependencies can beat, and what is the simulator's own time."""
+"""What no supervisor on these dependencies can beat."""
 
-import subprocess
 import time
 from statistics import median
 
 from benchmarks.contenders import ContainedPodRack
-from benchmarks.meters import wait
 from imexd.sim.knobs import read
 
 # rich is only installed for the linters. Keeping it out makes the floor lower, not higher.
@@ -47,15 +45,3 @@ def floors(cluster, fleet, runs):
         "18 floor processes, ms": median(_race(nodes)[0] for _ in range(runs)) * 1000,
         "floor memory, MiB": median(size for _, size in alone),
     }
-
-
-def simulator_start_up(fleet):
-    """From the spawn to the `start` in the journal."""
-    node, times = fleet.machine(), []
-    node.config.write_text("DAEMONIZE=0\n")
-    for count in range(1, 16):
-        command, began = [node.machine.bin / "nvidia-imex", "-c", node.config], time.monotonic()
-        subprocess.run(command, env=node.environment, capture_output=True)
-        wait(lambda n=count: node.starts == n)
-        times.append(node.machine.journal("start")[-1].at - began)
-    return median(times)

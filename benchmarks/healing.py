@@ -33,9 +33,14 @@ def daemon_pid(node):
     return int(node.machine.journal("start")[-1].detail)
 
 
+def spawned_at(node):
+    """When the latest IMEX was started, without the simulator's own start-up."""
+    return float(node.machine.journal("spawned")[-1].detail)
+
+
 class RackRun:
-    def __init__(self, contender, cluster, folder, start_up, trays=True):
-        self.contender, self.start_up = contender, start_up
+    def __init__(self, contender, cluster, folder, trays=True):
+        self.contender = contender
         self.fleet = Fleet(folder)
         self.rack = contender.rack(cluster, self.fleet)
         self.nodes = [contender.add(self.rack, tray=n if trays else "") for n in range(18)]
@@ -53,7 +58,7 @@ class RackRun:
             node.start(self.contender.run)
         wait(lambda: all(node.starts for node in nodes) and files_are_right(nodes))
         ends = [written_at(node.hosts_file) for node in nodes]
-        ends += [node.machine.journal("start")[0].at - self.start_up for node in nodes]
+        ends += [spawned_at(node) for node in nodes]
         wait(lambda: all(node.machine.journal("ready") for node in nodes))
         for node in nodes:  # the kubelet's part, which the Go daemon waits for
             self.rack.set_status(
@@ -102,7 +107,7 @@ class RackRun:
             starts, pid, began = node.starts, daemon_pid(node), time.monotonic()
             os.kill(pid, signal.SIGKILL)
             wait(lambda n=node, s=starts: len(n.machine.journal("ready")) > s)
-            restarts.append(node.machine.journal("start")[-1].at - self.start_up - began)
+            restarts.append(spawned_at(node) - began)
             if not self.contender.binary:
                 wait(lambda n=node: n.ready)
                 passes.append(
@@ -124,7 +129,7 @@ class RackRun:
             wait(lambda: not node.ready)
             unready = time.monotonic() - began
         if wait_for(lambda: node.starts > starts, began + 60 - time.monotonic(), poll=0.2):
-            replaced = node.machine.journal("start")[-1].at - self.start_up - began
+            replaced = spawned_at(node) - began
         else:
             replaced = "not in 60"
             os.kill(pid, signal.SIGCONT)

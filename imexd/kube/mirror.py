@@ -21,9 +21,18 @@ _HEALTHY_WATCH = 10
 RELIST_SPREAD = 10
 
 
-def _version(resource: Json) -> int:
+def version_of(resource: Json) -> int:
     text = field(resource, "metadata.resourceVersion", "")
     return int(text) if text.isdecimal() else 0
+
+
+def from_cache(version: int) -> dict[str, str]:
+    """The query for a list that the server's cache can answer. A plain one would scan etcd."""
+    return {"resourceVersion": str(version), "resourceVersionMatch": "NotOlderThan"}
+
+
+def with_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    return {"labelSelector": ",".join(map("=".join, labels.items()))}
 
 
 class Mirror(Generic[T]):
@@ -56,7 +65,7 @@ class Mirror(Generic[T]):
     def store(self, resource: Json) -> None:
         """Take in the answer to our own write, unless the watch is already past it."""
         with self._lock:
-            if _version(resource) > (self._position or 0):
+            if version_of(resource) > (self._position or 0):
                 self._put(resource)
 
     def refresh(self, name: str) -> None:
@@ -78,7 +87,7 @@ class Mirror(Generic[T]):
             self._watch.shutdown()
 
     def _put(self, resource: Json, *, deleted: bool = False) -> bool:
-        name, version = field(resource, "metadata.name", ""), _version(resource)
+        name, version = field(resource, "metadata.name", ""), version_of(resource)
         known = self._items.get(name)
         if known and known[0] > version:
             return False
@@ -113,15 +122,11 @@ class Mirror(Generic[T]):
     def _list(self) -> None:
         query = dict(self._selector)
         if self._position is not None:
-            # Served from the server's cache. A plain list would scan the namespace in etcd.
-            query |= {
-                "resourceVersion": str(self._position),
-                "resourceVersionMatch": "NotOlderThan",
-            }
+            query |= from_cache(self._position)
         answer = self._api.request("GET", self._path, query=query)
         with self._lock:
             written_since = self._items if self._position is not None else {}
-            self._position = _version(answer)
+            self._position = version_of(answer)
             self._items = {k: item for k, item in written_since.items() if item[0] > self._position}
             for resource in field(answer, "items", []):
                 self._put(resource)
@@ -139,7 +144,7 @@ class Mirror(Generic[T]):
         for event in self._api.events(self._watch):
             kind, resource = field(event, "type", ""), field(event, "object", {})
             with self._lock:
-                self._position = _version(resource) or self._position
+                self._position = version_of(resource) or self._position
                 changed = kind != "BOOKMARK" and self._put(resource, deleted=kind == "DELETED")
             if changed:
                 self._changed()

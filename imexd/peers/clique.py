@@ -14,6 +14,7 @@ from imexd.base.text import decode
 from imexd.kube.api import Api, ApiError, path_of
 from imexd.kube.mirror import Mirror
 from imexd.peers import rows
+from imexd.peers.join_queue import JoinQueue
 from imexd.peers.membership import Step
 from imexd.peers.model import CLIQUE_LABEL, NAMES, Member, Roster, View, Wish, names_unsupported
 from imexd.peers.objects import annotation
@@ -49,6 +50,9 @@ class CliqueMembership:
         if not self._news and left != ours:
             self._news = left
         self._superseded = False
+        self._queue = JoinQueue(
+            api, pod, {settings.domain_label: self._domain, CLIQUE_LABEL: wish.clique}
+        )
         self._mirror = Mirror(
             api,
             path_of(_RESOURCE, pod.namespace),
@@ -76,6 +80,8 @@ class CliqueMembership:
         status = "Ready" if serving and kept else "NotReady"
         listed = seen.members.get(index)
         if not listed or listed[:3] != me[:3] or not self._is_complete(clique):
+            if not held and slots - len(seen.taken) > 1 and (step := self._queue.wait(seen)):
+                return step._replace(view=View(wait=_ADDING_ROW))
             write = functools.partial(self._write_row, clique, index, status, again=bool(held))
             return Step(View(kept, _ADDING_ROW), write)
         if self._settings.slot_names != "auto":

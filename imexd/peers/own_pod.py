@@ -4,6 +4,7 @@ from imexd.base.problem import ImexdError
 from imexd.base.records import Json, field
 from imexd.base.settings import Settings
 from imexd.kube.api import Api, ApiError, path_of
+from imexd.kube.mirror import version_of
 from imexd.peers.model import CLIQUE_LABEL
 
 
@@ -18,6 +19,10 @@ class OwnPod:
     @property
     def node(self) -> str:
         return field(self.latest, "spec.nodeName", "") or self._settings.node_name
+
+    @property
+    def version(self) -> int:
+        return version_of(self.latest)
 
     def label(self, key: str) -> str:
         return field(self.latest, ("metadata", "labels", key), "")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from imexd.base.records import field
 from imexd.base.settings import Settings
 from imexd.kube.api import Api, path_of
-from imexd.kube.mirror import Mirror
+from imexd.kube.mirror import Mirror, with_labels
 from imexd.peers import objects, slots
 from imexd.peers.membership import Step
 from imexd.peers.model import CLIQUE_LABEL, Roster, Wish
@@ -30,10 +30,9 @@ class PodMembership:
         self._known_leases: dict[int, Lease] = {}
         self._last_lease = ""
 
-        selector = {"labelSelector": ",".join(map("=".join, self._labels.items()))}
-        labelled_at = int(field(pod.latest, "metadata.resourceVersion", "0"))
+        selector = with_labels(self._labels)
         self._pods = Mirror(
-            api, path_of("pods", pod.namespace), selector, objects.parse_pod, changed, labelled_at
+            api, path_of("pods", pod.namespace), selector, objects.parse_pod, changed, pod.version
         )
         self._leases = Mirror(
             api, path_of("leases", pod.namespace), selector, objects.parse_lease, changed

@@ -2,8 +2,15 @@
 
 import os
 import sys
+import time
 
-from imexd.sim.knobs import Knobs
+from imexd.sim.knobs import Knobs, read
+
+
+def _spawned_at() -> float:
+    """Since then this process has only run or waited for a core, which the kernel has timed."""
+    nanoseconds = read("/proc/self/schedstat").split()[:2]
+    return time.monotonic() - sum(map(int, nanoseconds)) / 1e9
 
 
 def launch(root: str, name: str, arguments: list[str]) -> None:
@@ -16,9 +23,8 @@ def launch(root: str, name: str, arguments: list[str]) -> None:
         print(f"IMEX version is: {knobs['version']}")
         return
     else:
-        knobs.record(
-            "start", os.getpid()
-        )  # before the imports, which are not the supervisor's time
+        knobs.record("spawned", f"{_spawned_at():.4f}")
+        knobs.record("start", os.getpid())
         from imexd.sim.nvidia_imex import main
     status = main(knobs, arguments)
     sys.stdout.flush()

@@ -17,7 +17,7 @@ PERMISSIONS = {
         ("", "events"): ("create",),
     },
     "clique": {
-        ("", "pods"): ("get", "patch"),
+        ("", "pods"): ("get", "list", "patch"),
         ("resource.nvidia.com", "computedomaincliques"): (
             "get",
             "list",

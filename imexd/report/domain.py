@@ -14,6 +14,8 @@ from imexd.peers import objects
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.report import published
 
+_BY_TELLING: list[str] = [Link.VERSION, Link.NODES_FILE, Link.UNREACHABLE, Link.DOWN]
+
 
 @dataclass
 class NodeState:
@@ -124,19 +126,28 @@ def survey(nodes: Iterable[NodeState]) -> Json:
     }
 
 
-def _link_problems(members: list[NodeState]) -> list[tuple[list[str], Problem]]:
+def _broken_pairs(members: list[NodeState]) -> dict[str, set[frozenset[str]]]:
+    """Each pair of nodes without a link, once, under the most telling cause that either gives."""
     by_slot = {node.slot: node for node in members}
-    # A node that says it is down has its own sentence, and explains every link to it.
-    broken: dict[str, set[frozenset[str]]] = defaultdict(set)
+    causes: dict[frozenset[str], list[str]] = defaultdict(list)
     for node in members:
         for slot, link in node.links.items():
             peer = by_slot.get(slot)
-            explained = not peer or (not peer.ready and not peer.links)
-            if peer and peer is not node and not explained and link != Link.CONNECTED:
-                broken[link].add(frozenset((node.name, peer.name)))
+            # A node that says it is down has its own sentence, which explains every link to it.
+            if link in _BY_TELLING and peer and peer is not node and (peer.ready or peer.links):
+                outdated = link == Link.DOWN and peer.pod.serving
+                pair = frozenset((node.name, peer.name))
+                causes[pair].append(Link.UNREACHABLE if outdated else link)
+    broken = defaultdict(set)
+    for pair, said in causes.items():
+        broken[min(said, key=_BY_TELLING.index)].add(pair)
+    return broken
+
+
+def _link_problems(members: list[NodeState]) -> list[tuple[list[str], Problem]]:
     by_name = {node.name: node for node in members}
     found = []
-    for link, pairs in sorted(broken.items()):
+    for link, pairs in sorted(_broken_pairs(members).items()):
         while pairs:
             # Blame the node that most broken links have in common.
             counts = Counter(sorted(name for pair in pairs for name in pair))

@@ -23,6 +23,13 @@ def test_a_node_cut_off_from_all_is_one_problem_and_not_one_a_link():
     ]
 
 
+def test_a_pair_is_one_problem_even_if_its_sides_word_it_differently():
+    one = pod("a", 0, daemon="READY", links={"down": "1"})
+    for link, code in (("down", "peer-unreachable"), ("version-mismatch", "peer-version")):
+        other = pod("b", 1, daemon="READY", links={link: "0"})
+        assert problems(one, other) == [(["a", "b"], code)]
+
+
 def test_a_dead_nodes_last_report_is_not_believed():
     lost = {"conditions": [{"type": "Ready", "status": "False"}]}
     dead = pod("dead", 1, status=lost, links={"connected": "0"})

@@ -86,8 +86,8 @@ class CliqueMembership:
             return Step(View(kept, _ADDING_ROW), write)
         if self._settings.slot_names != "auto":
             self._form = self._settings.slot_names
-        elif annotation(clique, FORM_ANNOTATION) in (rows.PLAIN, rows.HASHED):
-            self._form = annotation(clique, FORM_ANNOTATION)
+        elif rows.is_form(recorded := annotation(clique, FORM_ANNOTATION)):
+            self._form = recorded
         nodes = rows.slot_names(self._form, self._domain, slots)
         # A dead node's row may linger with our address, and IMEX would take that line for its own.
         peers = tuple(
@@ -122,7 +122,7 @@ class CliqueMembership:
         return next(iter(self._mirror.items()), {})
 
     def _form_left_behind(self) -> str | None:
-        """The driver's folder outlives its pods, and with it the last daemon's nodes file."""
+        """The driver's folder for this domain outlives its pods, with their last nodes file."""
         with contextlib.suppress(ImexdError):
             if path := self._settings.nodes_file:
                 text = decode(files.read_limited(path, files.MIB, "nodes file", ""))

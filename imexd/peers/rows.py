@@ -1,5 +1,6 @@
 """The rows of NVIDIA's ComputeDomainClique: a pure function from the list to our row in it."""
 
+import re
 from typing import NamedTuple
 
 from imexd.base.problem import Problem
@@ -10,6 +11,8 @@ from imexd.peers.objects import slot_name
 
 PLAIN, HASHED = "plain", "hashed"
 _PREFIX = "compute-domain-daemon"
+# A third form spells its prefix out. It follows NVIDIA's daemon however that makes its hash.
+_SPELT_OUT = re.compile(_PREFIX + "-[a-z0-9]{1,32}")
 _SAFE_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"
 
 
@@ -21,7 +24,7 @@ class Rows(NamedTuple):
 
 def slot_names(form: str, domain: str, slots: int) -> tuple[str, ...]:
     """The nodes file, exactly as NVIDIA's daemon writes it."""
-    prefix = _PREFIX
+    prefix = _PREFIX if form in (PLAIN, HASHED) else form
     if form == HASHED:
         fnv = 0x811C9DC5
         for byte in domain.encode():
@@ -30,9 +33,14 @@ def slot_names(form: str, domain: str, slots: int) -> tuple[str, ...]:
     return tuple(slot_name(prefix, slot) for slot in range(slots))
 
 
+def is_form(text: str) -> bool:
+    return text in (PLAIN, HASHED) or bool(_SPELT_OUT.fullmatch(text))
+
+
 def form_of(line: str, domain: str) -> str | None:
     """The form in which `line` is the first of a nodes file."""
-    return next((form for form in (PLAIN, HASHED) if (line,) == slot_names(form, domain, 1)), None)
+    forms = filter(is_form, (PLAIN, HASHED, line.rpartition("-")[0]))
+    return next((form for form in forms if (line,) == slot_names(form, domain, 1)), None)
 
 
 def read(rows: list[Json], clique: str, slots: int, own_node: str) -> Rows:

@@ -156,8 +156,9 @@ def test_check_ignores_ready_when_and_keeps_its_answer_while_ctl_cannot_run(rack
     assert (node.execute(*CHECK).returncode, rack.rows()[node.name]["status"]) == (0, "Ready")
 
 
-def test_hashed_names_are_taken_from_the_file_left_behind_and_passed_on(rack):
-    hashed = "".join(f"{name}\n" for name in rows.slot_names("hashed", rack.domain, 18))
+@pytest.mark.parametrize("form", ["hashed", "compute-domain-daemon-5e7f03ab"])
+def test_hashed_names_are_taken_from_the_file_left_behind_and_passed_on(rack, form):
+    hashed = "".join(f"{name}\n" for name in rows.slot_names(form, rack.domain, 18))
     guessed = start_ready(rack.add(), RUN)
     swapped = rack.add()
     swapped.nodes_file.write_text(hashed)

@@ -39,3 +39,23 @@ def test_slot_names_are_those_of_nvidias_daemon():
     )
     # FNV-1a of "foobar" is the published 0xbf9cf968, or 3214735720. 0-9 encode as 456789bcdf.
     assert rows.slot_names("hashed", "foobar", 1) == ("compute-domain-daemon-7658c79c64-0000",)
+
+
+@pytest.mark.parametrize(
+    ("line", "form"),
+    [
+        ("compute-domain-daemon-0000", "plain"),
+        ("compute-domain-daemon-7658c79c64-0000", "hashed"),
+        ("compute-domain-daemon-5e7f03ab-0000", "compute-domain-daemon-5e7f03ab"),
+        ("compute-domain-daemon-5e7f03ab-0001", None),
+        ("compute-domain-daemon-a other.host-0000", None),
+        ("compute-domain-daemon-a\n-0000", None),
+        ("hashed-0000", None),
+        ("10.0.0.1", None),
+        ("", None),
+    ],
+)
+def test_the_form_of_a_nodes_file_gives_its_first_line_back(line, form):
+    assert rows.form_of(line, "foobar") == form
+    if form:
+        assert rows.slot_names(form, "foobar", 1) == (line,)

@@ -37,3 +37,13 @@ def cpu_seconds(pid):
 def children_cpu_seconds(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
     return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+
+
+def still_runs(entry):
+    """Whether the process that made this journal entry lives. In a long run, PIDs are reused."""
+    try:
+        fields = Path(f"/proc/{entry.detail}/stat").read_text().rpartition(") ")[2].split()
+    except OSError:
+        return False
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return fields[0] != "Z" and time.monotonic() - age <= entry.at

@@ -23,7 +23,6 @@ from tests.support.cluster import Cluster
 from tests.support.nodes import Fleet, is_linked
 from tests.support.proxy import FaultProxy
 from tests.support.rack import PodRack, agree, slots_of
-from tests.support.waiting import is_alive
 
 PER_ROUND, ELDERS, WARM_UP_ROUNDS = 10, 4, 10
 # A daemon that keeps failing is rightly given up on, so each gets time to count as stable.
@@ -57,9 +56,7 @@ class Soak:
         daemonless_since = {}
         while not self.finished.wait(0.2):
             for node in self.nodes:
-                daemons = [
-                    run for run in node.machine.journal("start")[-3:] if is_alive(run.detail)
-                ]
+                daemons = list(filter(meters.still_runs, node.machine.journal("start")[-3:]))
                 if len(daemons) > 1:
                     self.violated(f"{node.name} runs two daemons")
                 if read(str(node.nodes_file)) != self.nodes_file:

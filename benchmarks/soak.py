@@ -131,7 +131,7 @@ class Soak:
         print(f"growth in memory, MiB: {[round(each, 2) for each in memory]}")
         print(f"growth in descriptors: {descriptors}")
         # The client keeps up to four connections, and opens them as it needs them.
-        return not self.violations and not needless and max(memory) < 2 and max(descriptors) <= 2
+        return not self.violations and not needless and max(memory) < 0.5 and max(descriptors) <= 2
 
 
 def main():

@@ -21,7 +21,7 @@ from imexd.supervisor.loop import Supervisor
 
 log = structlog.get_logger()
 
-_START_UP = 15
+_START_UP, _COLLECT_EVERY = 15, 30
 
 
 def run(
@@ -59,7 +59,7 @@ async def _supervise(
     async with open_children(settings.driver_root, *early) as children:
         supervisor = Supervisor(settings, config, remembered, source, children, reporter, wakeup)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_collect_garbage_normally)
+            tasks.start_soon(_collect_garbage)
             if listening:
                 from imexd.report.http import Server
 
@@ -72,12 +72,16 @@ async def _supervise(
     return fatal
 
 
-async def _collect_garbage_normally() -> None:
+async def _collect_garbage() -> None:
     """Collection was made rare for the imports. What they built need never be scanned again."""
     await anyio.sleep(_START_UP)
     gc.collect()
     gc.freeze()
     gc.set_threshold(700)
+    # Left to itself, Python would let old cycles pile up for hours before a full collection.
+    while True:
+        await anyio.sleep(_COLLECT_EVERY)
+        gc.collect()
 
 
 def _peer_source(

@@ -8,7 +8,7 @@ from imexd.sim.knobs import read
 from imexd.sim.node import wait_for
 
 # Generous, since several tests share two cores. Speed is the benchmarks' business.
-PATIENCE = 40
+PATIENCE = 60
 
 
 def until(condition, within=PATIENCE):

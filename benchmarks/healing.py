@@ -24,8 +24,8 @@ def once(command):
     pid = os.posix_spawnp(command[0], command, os.environ, file_actions=quiet)
     assert os.waitpid(pid, 0)[1] == 0
     return time.perf_counter() - began
-pairs = [(once(sys.argv[1:]), once(["python", "-c", "pass"])) for _ in range(100)]
-print(*(statistics.median(times) * 1000 for times in zip(*pairs)))
+rounds = [[once(command.split()) for command in sys.argv[1:]] for _ in range(100)]
+print(*(statistics.median(times) * 1000 for times in zip(*rounds)))
 """
 
 
@@ -97,9 +97,15 @@ class RackRun:
         }
 
     def probe(self):
-        done = self.nodes[0].execute("python", "-c", PROBE_TIMER, *self.contender.probe)
-        probe, bare = map(float, done.stdout.split())
-        return {"one probe, ms": probe, "`python -c pass` beside it, ms": bare}
+        commands = [" ".join(self.contender.probe), "python -c pass"]
+        if self.contender.binary:  # its probe runs the simulated ctl, whose time is not its own
+            commands.append("nvidia-imex-ctl -c /imexd/imexd.cfg -q")
+        done = self.nodes[0].execute("python", "-c", PROBE_TIMER, *commands)
+        probe, bare, *ctl = map(float, done.stdout.split())
+        return {
+            "one probe, without any ctl, ms": probe - sum(ctl),
+            "`python -c pass` beside it, ms": bare,
+        }
 
     def kill(self):
         restarts, passes = [], []

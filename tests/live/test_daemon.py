@@ -170,7 +170,7 @@ def test_as_pid_1_it_leaves_no_zombie_or_orphan(fleet, namespaces):
     node.nodes_file.write_text(node.address)
     node.start(POD_IP=node.address, IMEXD_NODES_FILE=str(node.nodes_file))
     until(lambda: node.starts >= 3)
-    node.machine.set(faults="")
+    node.machine.set(faults="children")
     until(lambda: node.ready)
 
     def children():
@@ -179,7 +179,7 @@ def test_as_pid_1_it_leaves_no_zombie_or_orphan(fleet, namespaces):
             read(str(stat)).rpartition(") ")[2][:1] for stat in inside if stat.parent.name != "1"
         ]
 
-    until(lambda: children() == ["S"])
+    until(lambda: children() == ["S", "S"])  # the last daemon, and its own child
     assert node.stop() == 0
 
 

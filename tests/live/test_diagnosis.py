@@ -189,7 +189,8 @@ def test_ready_when_peers_unreadies_only_the_node_that_is_cut_off(rack):
     until(lambda: is_linked(nodes))
     lone.machine.set(blocked=" ".join(node.address for node in others))
 
-    assert "not linked to half of the 3 peers" in says(lone, "too-few-links")
+    # Cut off, it learns that a peer is READY only from that peer's report, which may come late.
+    until(lambda: "not linked to half of the 3 peers" in says(lone, "too-few-links"))
     assert [node.ready for node in nodes] == [True, True, True, False]
     lone.machine.set(blocked="")
     until(lambda: lone.ready)

@@ -1,5 +1,6 @@
 """The supervisor itself dies, freezes, or is given bad input; nvidia-smi misbehaves."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -11,10 +12,16 @@ from tests.support.nodes import start_ready
 from tests.support.waiting import beats, is_alive, log_of, says, until
 
 
-def test_after_sigkill_the_probes_fail_and_imex_is_gone(node):
+def kill_survivors(pids):
+    for pid in filter(is_alive, pids):
+        os.kill(int(pid), signal.SIGKILL)
+
+
+def test_after_sigkill_the_probes_fail_and_imex_is_gone(node, request):
     node.machine.set(faults="ignore-term children")
     start_ready(node)
     pids = [node.status["daemon"]["pid"], node.machine.journal("child")[0].detail]
+    request.addfinalizer(lambda: kill_survivors(pids))
     node.stop(signal.SIGKILL)
 
     assert (node.state_dir / "ready").exists()

@@ -50,9 +50,8 @@ class CliqueMembership:
         if not self._news and left != ours:
             self._news = left
         self._superseded = False
-        self._queue = JoinQueue(
-            api, pod, {settings.domain_label: self._domain, CLIQUE_LABEL: wish.clique}
-        )
+        self._labels = {settings.domain_label: self._domain, CLIQUE_LABEL: wish.clique}
+        self._queue = JoinQueue(api, pod, self._labels)
         self._mirror = Mirror(
             api,
             path_of(_RESOURCE, pod.namespace),
@@ -155,8 +154,7 @@ class CliqueMembership:
             "status": status,
         }
         metadata = {"name": self._name, **field(clique, "metadata", {})}
-        ours = {self._settings.domain_label: self._domain, CLIQUE_LABEL: self._wish.clique}
-        metadata["labels"] = field(metadata, "labels", {}) | ours
+        metadata["labels"] = field(metadata, "labels", {}) | self._labels
         if not self._is_owner(clique):
             owners = field(metadata, "ownerReferences", [])
             metadata["ownerReferences"] = [*owners, self._pod.reference()]

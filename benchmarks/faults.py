@@ -5,6 +5,7 @@ import os
 import signal
 from collections import Counter
 
+from benchmarks.meters import daemon_pid
 from imexd.peers.model import CLIQUE_LABEL
 from tests.support.cluster import RefusedError
 from tests.support.nodes import tuned
@@ -40,7 +41,7 @@ class Faults:
         self.undo = contextlib.ExitStack()
 
     def _signal_daemon(self, node, number):
-        os.kill(int(node.machine.journal("start")[-1].detail), number)
+        os.kill(daemon_pid(node), number)
         self.justified[node] += 1
 
     def kill_imex(self, node):
@@ -66,9 +67,7 @@ class Faults:
 
     def replace_pod(self, node, address=None):
         self.unsupervised.add(node)
-        self.rack.remove(node)
-        node.address = address or self.rack.fleet.new_address()
-        self.rack.schedule(node).start(RUN)
+        self.rack.replace(node, RUN, address=address)
         self.justified[node] += 1
 
     def replace_pod_at_same_address(self, node):

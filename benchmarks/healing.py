@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks import meters
 from benchmarks.contenders import files_are_right
-from benchmarks.meters import wait, written_at
+from benchmarks.meters import daemon_pid, wait, written_at
 from imexd.sim.node import wait_for
 from imexd.sim.nvidia_imex import SIGNAL_WINDOW
 from tests.support.nodes import Fleet, start_ready
@@ -27,10 +27,6 @@ def once(command):
 rounds = [[once(command.split()) for command in sys.argv[1:]] for _ in range(100)]
 print(*(statistics.median(times) * 1000 for times in zip(*rounds)))
 """
-
-
-def daemon_pid(node):
-    return int(node.machine.journal("start")[-1].detail)
 
 
 def spawned_at(node):

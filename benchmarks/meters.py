@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from imexd.sim.node import wait_for
+from tests.support.waiting import stat_fields
 
 
 def wait(condition, within=120):
@@ -35,15 +36,17 @@ def cpu_seconds(pid):
 
 
 def children_cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+    fields = stat_fields(pid)
     return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+
+
+def daemon_pid(node):
+    return int(node.machine.journal("start")[-1].detail)
 
 
 def still_runs(entry):
     """Whether the process that made this journal entry lives. In a long run, PIDs are reused."""
-    try:
-        fields = Path(f"/proc/{entry.detail}/stat").read_text().rpartition(") ")[2].split()
-    except OSError:
+    if not (fields := stat_fields(entry.detail)):
         return False
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
     return fields[0] != "Z" and time.monotonic() - age <= entry.at

@@ -126,10 +126,10 @@ class PodRack:
         shutil.rmtree(node.state_dir, ignore_errors=True)
         node.hosts_file.write_text("127.0.0.1\tlocalhost\n")
 
-    def replace(self, node, address=None):
+    def replace(self, node, *command, address=None):
         self.remove(node)
         node.address = address or self.fleet.new_address()
-        self.schedule(node).start()
+        self.schedule(node).start(*command)
 
     def annotate(self, node, **annotations):
         notes = {f"imexd/{key}": value for key, value in annotations.items()}

@@ -44,13 +44,14 @@ def log_of(node):
     return [json.loads(line) for line in read(str(node.log_file)).splitlines() if line[:1] == "{"]
 
 
-def process_state(pid):
-    """The state letter of a process, or "" if it is gone."""
+def stat_fields(pid):
+    """The fields of /proc/PID/stat from the state letter on, or none if the process is gone."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
     except OSError:
-        return ""
+        return []
 
 
 def is_alive(pid):
-    return process_state(pid) not in ("", "Z")
+    fields = stat_fields(pid)
+    return bool(fields) and fields[0] != "Z"

@@ -136,6 +136,8 @@ def _broken_pairs(members: list[NodeState]) -> dict[str, set[frozenset[str]]]:
             # A node that says it is down has its own sentence, which explains every link to it.
             if link in _BY_TELLING and peer and peer is not node and (peer.ready or peer.links):
                 outdated = link == Link.DOWN and peer.pod.serving
+                if outdated and (node.slot is None or peer.links.get(node.slot) not in _BY_TELLING):
+                    continue  # the peer has come back since, and misses nothing itself
                 pair = frozenset((node.name, peer.name))
                 causes[pair].append(Link.UNREACHABLE if outdated else link)
     broken = defaultdict(set)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Container
 
 from imexd.base.records import Json, field
 from imexd.base.settings import MAX_SLOTS
@@ -10,10 +11,11 @@ from imexd.base.settings import MAX_SLOTS
 _SEEN_FROM_OUTSIDE = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
 
 
-def from_status(status: Json) -> Json:
+def from_status(status: Json, unsettled: Container[int]) -> Json:
+    """Links to `unsettled` slots are left out: a reader would take any gap for a fault."""
     slots: dict[str, list[int]] = {}
     for peer in status["peers"]:
-        if peer["link"] != "unknown":
+        if peer["link"] != "unknown" and peer["slot"] not in unsettled:
             slots.setdefault(peer["link"], []).append(peer["slot"])
     daemon = status["daemon"]
     return {

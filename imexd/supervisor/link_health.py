@@ -17,6 +17,12 @@ LONGEST_NUDGE_GAP = 300
 # How long too few links are borne before a ready node turns unready.
 GATE_HOLD = 15
 
+_Clocks = dict[tuple[int, str], float]  # by slot and address
+
+
+def _keep_running(clocks: _Clocks, peers: list[Member], now: float) -> _Clocks:
+    return {(p.slot, p.address): clocks.get((p.slot, p.address), now) for p in peers}
+
 
 @dataclass
 class LinkHealth:
@@ -24,7 +30,8 @@ class LinkHealth:
     read_at: float = 0
     unknown: Problem | None = None  # why the last reading failed
     links: dict[Member, Link] = field(default_factory=dict)
-    _down_since: dict[tuple[int, str], float] = field(default_factory=dict)
+    _down_since: _Clocks = field(default_factory=dict)
+    _unreachable_since: _Clocks = field(default_factory=dict)
     _wanted: list[Member] = field(default_factory=list)  # peers whose own daemon is READY
     _short_since: float | None = None
     _gate_open: bool = False
@@ -39,12 +46,11 @@ class LinkHealth:
             peer: links.classify(peer, sighting, version, launched.digest)
             for peer, sighting in seen.items()
         }
-        self._down_since = {
-            (peer.slot, peer.address): self._down_since.get((peer.slot, peer.address), now)
-            for peer, link in self.links.items()
-            if link not in (Link.CONNECTED, Link.UNKNOWN)
-        }
-        if Link.UNREACHABLE not in self.links.values():
+        broken = [p for p, link in self.links.items() if link not in (Link.CONNECTED, Link.UNKNOWN)]
+        unreachable = [peer for peer in broken if self.links[peer] is Link.UNREACHABLE]
+        self._down_since = _keep_running(self._down_since, broken, now)
+        self._unreachable_since = _keep_running(self._unreachable_since, unreachable, now)
+        if not unreachable:
             self._nudges = 0
         self._wanted = [p for p, s in seen.items() if p.serving or (s and s.state == READY)]
         enough = 2 * len(self._missing) <= len(self._wanted)
@@ -79,12 +85,19 @@ class LinkHealth:
 
     def lasting(self, link: Link) -> list[str]:
         """The nodes that readings have shown in this state for longer than a reconnect takes."""
+        unsettled = self.unsettled
         return [
             peer.node
             for peer, found in self.links.items()
-            if found is link
-            if self.read_at - self._down_since.get((peer.slot, peer.address), math.inf) >= GRACE
+            if found is link and peer.slot not in unsettled
         ]
+
+    @property
+    def unsettled(self) -> set[int]:
+        """The slots without a link that IMEX may still reconnect by itself."""
+        # However long a peer was away, IMEX could reach it only once it was READY.
+        clocks = self._down_since | self._unreachable_since
+        return {slot for (slot, _), since in clocks.items() if self.read_at - since < GRACE}
 
     def problems(self) -> list[Problem]:
         if self.unknown:

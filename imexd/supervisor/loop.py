@@ -157,7 +157,8 @@ class Supervisor:
         self._reporter.report(
             status, check=decision.check, given_signature=node.view.given_signature
         )
-        self._source.publish(published.from_status(status), serving=decision.check)
+        unsettled = node.run.links.unsettled if node.run else ()
+        self._source.publish(published.from_status(status, unsettled), serving=decision.check)
 
     def _shut_down(self) -> None:
         if not self._node.shutting_down:

@@ -30,6 +30,12 @@ def test_a_pair_is_one_problem_even_if_its_sides_word_it_differently():
         assert problems(one, other) == [(["a", "b"], code)]
 
 
+def test_a_peer_that_has_come_back_is_not_blamed_for_an_older_report():
+    behind = pod("a", 0, daemon="READY", links={"down": "1"})
+    for links in ({}, {"connected": "0"}):
+        assert problems(behind, pod("b", 1, daemon="READY", links=links)) == []
+
+
 def test_a_dead_nodes_last_report_is_not_believed():
     lost = {"conditions": [{"type": "Ready", "status": "False"}]}
     dead = pod("dead", 1, status=lost, links={"connected": "0"})

@@ -21,7 +21,9 @@ def domain(rack, *arguments):
 def sole_problem(rack, code):
     def problems():
         found = json.loads(domain(rack, "--json").stdout)["problems"]
-        return found if [each["code"] for each in found] == [code] else None
+        # Reports arrive one by one, so the two outputs agree only between them.
+        is_sole = [each["code"] for each in found] == [code]
+        return is_sole and found[0]["cause"] in domain(rack).stdout and found
 
     def is_published():
         return all(
@@ -31,7 +33,6 @@ def sole_problem(rack, code):
     until(is_published)
     problem = until(problems)[0]
     assert problem["fix"]
-    assert problem["cause"] in domain(rack).stdout
     return problem
 
 
@@ -44,6 +45,12 @@ def doctor(node, **variables):
     return failed
 
 
+def matrix(rack):
+    """The marks in each row of a clique of three, in an order that does not depend on slots."""
+    rows = [line.split()[-3:] for line in domain(rack).stdout.splitlines() if "127." in line]
+    return sorted("".join(sorted(row)) for row in rows)
+
+
 def partition(one, other):
     one.machine.set(blocked=other.address)
     other.machine.set(blocked=one.address)
@@ -51,7 +58,8 @@ def partition(one, other):
 
 def test_a_partitioned_pair_is_named_and_nudged_but_never_restarted(rack):
     nodes = one, _, other = rack.form(3)
-    until(lambda: is_linked(nodes) and domain(rack).returncode == 0)
+    until(lambda: matrix(rack) == ["++."] * 3)
+    assert domain(rack).returncode == 0
     partition(one, other)
 
     assert sole_problem(rack, "peer-unreachable")["nodes"] == [one.name, other.name]
@@ -60,8 +68,7 @@ def test_a_partitioned_pair_is_named_and_nudged_but_never_restarted(rack):
     until(lambda: len(one.machine.journal("signal")) > signals)
     row = next(line for line in one.command("status").stdout.splitlines() if other.address in line)
     assert row.split()[1:5] == [other.name, other.address, "unreachable", "(DISCONNECTED)"]
-    matrix = [line.split()[-3:] for line in domain(rack).stdout.splitlines() if "127." in line]
-    assert sorted(map(sorted, matrix)) == [["+", "+", "."], ["+", ".", "x"], ["+", ".", "x"]]
+    until(lambda: matrix(rack) == ["++.", "+.x", "+.x"])
     assert [node.starts for node in nodes] == [1, 1, 1]
 
 
@@ -81,7 +88,7 @@ def test_a_version_mismatch_is_named(rack):
     problem = sole_problem(rack, "peer-version")
     until(lambda: sole_problem(rack, "peer-version")["nodes"] == ["odd"])
     assert "580.65.06" in problem["cause"]
-    assert set(odd.links.values()) == {"version-mismatch"}
+    until(lambda: set(odd.links.values()) == {"version-mismatch"})
 
 
 def test_a_nodes_file_mismatch_is_named(fleet):
@@ -92,7 +99,7 @@ def test_a_nodes_file_mismatch_is_named(fleet):
 
     says(one, "peer-nodes-file")
     assert f"IMEX holds another nodes file on {odd.address}" in one.command("status").stdout
-    assert one.links[two.address] == "connected"
+    until(lambda: one.links[two.address] == "connected")
 
 
 def test_a_fabric_stuck_in_progress_is_named_even_from_inside_a_pod(rack):

@@ -103,6 +103,7 @@ def test_events_tell_of_a_crash_and_the_recovery_and_are_limited(rack):
     for starts in range(3, 6):
         node.signal_daemon(signal.SIGKILL)
         until(lambda n=starts: node.starts == n and node.ready)
+    until(lambda: len(rack.items("events")) >= 5)
     beats(node, 1)
     assert len(rack.items("events")) == 5
 
@@ -111,10 +112,13 @@ def test_without_leave_to_post_events_it_asks_once_and_says_nothing(rack):
     rack.revoke("create", "events")
     node = start_ready(rack.add())
     node.signal_daemon(signal.SIGKILL)
-    until(lambda: node.starts == 2 and node.ready)
-    beats(node, 1)
 
-    assert [each["responseStatus"]["code"] for each in rack.requests()].count(403) == 1
+    def refusals():
+        return [each["responseStatus"]["code"] for each in rack.requests()].count(403)
+
+    until(lambda: node.starts == 2 and node.ready and refusals())
+    beats(node, 1)
+    assert refusals() == 1
     assert not any(entry.get("code") == "api-forbidden" for entry in log_of(node))
 
 

@@ -50,7 +50,6 @@ def draw(lines):
 def main():
     shown = record()
     # The live table while the link is down, and the timeline from the rack's being whole.
-    # The last such frame, since links are down while the rack forms too.
     frame = [each for each in shown.split("\x1b[?7l") if each.count("mx\x1b") == 2][-1]
     table = frame[: frame.index("╯") + 1].split("\n")
     timeline = shown[shown.index("Timeline") : shown.rindex("\n\n")].split("\n")

@@ -14,6 +14,7 @@ from imexd.peers import objects
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.report import published
 
+_NO_REPORT = "no-report"
 _BY_TELLING: list[str] = [Link.VERSION, Link.NODES_FILE, Link.UNREACHABLE, Link.DOWN]
 
 
@@ -42,7 +43,7 @@ def read_pod(resource: Json, domain_label: str) -> NodeState:
     ready = next((each["status"] == "True" for each in conditions if each["type"] == "Ready"), None)
     domain, clique = labels.get(domain_label, ""), labels.get(CLIQUE_LABEL, "")
     # A node without a fabric publishes nothing, and neither does NVIDIA's daemon.
-    node = NodeState(pod, namespace, domain, clique, "no-report", bool(ready))
+    node = NodeState(pod, namespace, domain, clique, _NO_REPORT, bool(ready))
     node.slot = pod.claim.slot if pod.claim else None
     logs = f"see `kubectl -n {namespace} describe pod {pod.name}` and its log"
     containers = records.field(resource, "status.containerStatuses", [])
@@ -151,9 +152,9 @@ def _link_problems(members: list[NodeState]) -> list[tuple[list[str], Problem]]:
     found = []
     for link, pairs in sorted(_broken_pairs(members).items()):
         while pairs:
-            # Blame the node that most broken links have in common.
+            # Blame the node that most broken links have in common; on a tie, a silent one.
             counts = Counter(sorted(name for pair in pairs for name in pair))
-            culprit = max(counts, key=lambda name: (counts[name], not by_name[name].links))
+            culprit = max(counts, key=lambda n: (counts[n], by_name[n].phase == _NO_REPORT))
             others = sorted(name for pair in pairs if culprit in pair for name in pair - {culprit})
             pairs = {pair for pair in pairs if culprit not in pair}
             if problem := _link_problem(Link(link), by_name[culprit], [by_name[n] for n in others]):

@@ -123,10 +123,12 @@ def partition(rack: Rack) -> None:
     rack.note(f"the network between {one.name} and {other.name} is cut")
     one.machine.set(blocked=other.address)
     other.machine.set(blocked=one.address)
-    rack.until(
-        "both notice",
-        lambda: _warns(one, "peer-") and _warns(other, "peer-") and rack.survey()["problems"],
-    )
+
+    def reports_of_the_cut() -> int:
+        nodes = [node for clique in rack.survey()["cliques"] for node in clique["nodes"]]
+        return sum("unreachable" in node["links"].values() for node in nodes)
+
+    rack.until("both report it", lambda: reports_of_the_cut() == 2)
     for problem in rack.survey()["problems"]:
         rack.note(f"`imexd domain` says: {problem['cause']}")
     rack.note("the network is repaired")

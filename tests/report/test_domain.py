@@ -30,6 +30,13 @@ def test_a_pair_is_one_problem_even_if_its_sides_word_it_differently():
         assert problems(one, other) == [(["a", "b"], code)]
 
 
+def test_a_pair_is_worded_the_same_whichever_side_reports_first():
+    a_knows, b_knows = {"unreachable": "1"}, {"unreachable": "0"}
+    for a, b in ((a_knows, {}), ({}, b_knows), (a_knows, b_knows)):
+        found = problems(pod("a", 0, links=a), pod("b", 1, links=b))
+        assert found == [(["a", "b"], "peer-unreachable")]
+
+
 def test_a_peer_that_has_come_back_is_not_blamed_for_an_older_report():
     behind = pod("a", 0, daemon="READY", links={"down": "1"})
     for links in ({}, {"connected": "0"}):

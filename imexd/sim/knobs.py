@@ -59,8 +59,8 @@ def is_address(entry: str) -> bool:
     return ":" in entry or entry.replace(".", "").isdigit()
 
 
-def read_hosts() -> dict[str, str]:
-    lines = read(os.environ.get("IMEXD_HOSTS_FILE") or "/etc/hosts").split("\n")
+def read_hosts(path: str = "") -> dict[str, str]:
+    lines = read(path or os.environ.get("IMEXD_HOSTS_FILE") or "/etc/hosts").split("\n")
     entries = [line.partition("#")[0].split() for line in reversed(lines)]
     return {name: entry[0] for entry in entries for name in entry[1:]}
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 from imexd import probe
 from imexd.base.records import Json
 from imexd.report.folder import read_status
-from imexd.sim.knobs import read
+from imexd.sim.knobs import read, read_hosts
 from imexd.sim.machine import Machine
 
 T = TypeVar("T")
@@ -111,7 +111,5 @@ class SimulatedNode:
     @property
     def lines(self) -> list[tuple[str, str]]:
         """Each line of the nodes file, with the address behind it."""
-        hosts = dict(
-            line.split()[1::-1] for line in read(str(self.hosts_file)).splitlines() if line
-        )
+        hosts = read_hosts(str(self.hosts_file))
         return [(line, hosts.get(line, line)) for line in read(str(self.nodes_file)).split()]

@@ -25,3 +25,10 @@ def test_the_file_is_whole_after_every_system_call(tmp_path, monkeypatch):
     assert {content.rstrip(b"\n") + b"\n" for content in seen} == wholes
     assert path.read_bytes() == THEIRS + b"127.1.1.0\tcompute-domain-daemon-0000\n"
     assert path.stat().st_ino == inode
+
+
+def test_the_dry_run_reads_past_the_fragment_that_a_write_in_place_can_show(node):
+    node.nodes_file.write_text("slot-0\n")
+    node.hosts_file.write_text("127.1.0.1\tslot-0\n7\n")
+
+    assert node.lines == [("slot-0", "127.1.0.1")]

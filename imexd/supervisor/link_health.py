@@ -17,6 +17,7 @@ LONGEST_NUDGE_GAP = 300
 # How long too few links are borne before a ready node turns unready.
 GATE_HOLD = 15
 
+_NOT_BROKEN = Link.CONNECTED, Link.UNKNOWN
 _Clocks = dict[tuple[int, str], float]  # by slot and address
 
 
@@ -46,7 +47,7 @@ class LinkHealth:
             peer: links.classify(peer, sighting, version, launched.digest)
             for peer, sighting in seen.items()
         }
-        broken = [p for p, link in self.links.items() if link not in (Link.CONNECTED, Link.UNKNOWN)]
+        broken = [peer for peer, link in self.links.items() if link not in _NOT_BROKEN]
         unreachable = [peer for peer in broken if self.links[peer] is Link.UNREACHABLE]
         self._down_since = _keep_running(self._down_since, broken, now)
         self._unreachable_since = _keep_running(self._unreachable_since, unreachable, now)
@@ -83,14 +84,14 @@ class LinkHealth:
             "`imexd status` gives the cause for each link",
         )
 
-    def lasting(self, link: Link) -> list[str]:
-        """The nodes that readings have shown in this state for longer than a reconnect takes."""
+    def _lasting(self) -> dict[Link, list[str]]:
+        """The nodes whose link has been broken for longer than a reconnect takes, by how."""
         unsettled = self.unsettled
-        return [
-            peer.node
-            for peer, found in self.links.items()
-            if found is link and peer.slot not in unsettled
-        ]
+        nodes: dict[Link, list[str]] = {}
+        for peer, link in self.links.items():
+            if link not in _NOT_BROKEN and peer.slot not in unsettled:
+                nodes.setdefault(link, []).append(peer.node)
+        return nodes
 
     @property
     def unsettled(self) -> set[int]:
@@ -104,13 +105,14 @@ class LinkHealth:
             return [self.unknown]
         if not self._down_since:
             return []
-        faults = [links.fault(link, nodes) for link in Link if (nodes := self.lasting(link))]
+        lasting = self._lasting()
+        faults = [links.fault(link, lasting[link]) for link in Link if link in lasting]
         return [fault for fault in faults if fault]
 
     def take_nudge(self, now: float) -> bool:
         """Whether to have IMEX resolve its names again, for a link that should be up by now."""
         gap = doubling(2 * GRACE, LONGEST_NUDGE_GAP, self._nudges)
-        if now - self._nudged_at < gap or not self.lasting(Link.UNREACHABLE):
+        if now - self._nudged_at < gap or Link.UNREACHABLE not in self._lasting():
             return False
         self._nudges, self._nudged_at = self._nudges + 1, now
         return True

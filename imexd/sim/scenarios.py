@@ -16,14 +16,14 @@ def _code(node: SimulatedNode) -> str:
     return field(node.status, "reason.code", "")
 
 
-def _warns(node: SimulatedNode, prefix: str) -> bool:
-    return any(each["code"].startswith(prefix) for each in node.status.get("warnings", []))
+def _misses_api(node: SimulatedNode) -> bool:
+    return any(each["code"].startswith("api-") for each in node.status.get("warnings", []))
 
 
 def _is_whole(rack: Rack) -> bool:
     statuses = [node.status for node in rack.nodes]
     for node, status in zip(rack.nodes, statuses, strict=True):
-        if not status or not node.ready or _warns(node, "api-"):
+        if not status or not node.ready or _misses_api(node):
             return False
         mates = [
             n
@@ -148,7 +148,7 @@ def api_outage(rack: Rack) -> None:
     _form(rack)
     rack.note("the API server goes down")
     rack.api.set_down(True)
-    rack.until("every node notices", lambda: all(_warns(node, "api-") for node in rack.nodes))
+    rack.until("every node notices", lambda: all(_misses_api(node) for node in rack.nodes))
     victim = rack.nodes[-1]
     rack.note(f"the container of {victim.name} is killed and restarted")
     victim.stop(signal.SIGKILL)

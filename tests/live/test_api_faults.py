@@ -122,7 +122,7 @@ def test_a_403_gives_one_message_and_heals_when_the_verb_is_granted(rack):
     node.start()
 
     assert 'cannot create resource "leases"' in says(node, "api-forbidden")
-    until(lambda: sum(each["responseStatus"]["code"] == 403 for each in rack.requests()) >= 3)
+    until(lambda: len(rack.forbidden()) >= 3)
     assert sum(entry.get("code") == "api-forbidden" for entry in log_of(node)) == 1
     rack.put_role(list(rack.rbac())[1])
     until(lambda: node.ready)

@@ -67,9 +67,7 @@ def test_it_keeps_its_row_from_start_to_stop_within_the_drivers_rbac(rack):
     assert second.execute(*CHECK).returncode == 1
     assert second.stop() == 0
     assert list(rack.rows()) == [first.name]
-    refused = {
-        r["objectRef"]["resource"] for r in rack.requests() if r["responseStatus"]["code"] == 403
-    }
+    refused = {each["objectRef"]["resource"] for each in rack.forbidden()}
     assert refused <= {"events"}
 
 

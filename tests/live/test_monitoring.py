@@ -112,13 +112,10 @@ def test_without_leave_to_post_events_it_asks_once_and_says_nothing(rack):
     rack.revoke("create", "events")
     node = start_ready(rack.add())
     node.signal_daemon(signal.SIGKILL)
-
-    def refusals():
-        return [each["responseStatus"]["code"] for each in rack.requests()].count(403)
-
-    until(lambda: node.starts == 2 and node.ready and refusals())
+    until(lambda: node.starts == 2 and node.ready and rack.forbidden())
     beats(node, 1)
-    assert refusals() == 1
+
+    assert len(rack.forbidden()) == 1
     assert not any(entry.get("code") == "api-forbidden" for entry in log_of(node))
 
 

@@ -42,7 +42,7 @@ def test_18_nodes_agree_and_survive_the_replacement_of_one_pod_and_then_of_all(r
         rack.schedule(node).start()
     until(lambda: agree(nodes))
     assert slots_of(nodes) == slots
-    assert not [each for each in rack.requests() if each["responseStatus"]["code"] == 403]
+    assert not rack.forbidden()
 
 
 def test_a_node_takes_its_tray_and_keeps_the_other_lines_of_the_hosts_file(rack):

@@ -137,3 +137,6 @@ class PodRack:
 
     def requests(self):
         return self.cluster.requests(self.namespace)
+
+    def forbidden(self):
+        return [each for each in self.requests() if each["responseStatus"]["code"] == 403]

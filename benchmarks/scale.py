@@ -16,8 +16,8 @@ import urllib3
 from benchmarks import meters
 from benchmarks.meters import wait
 from imexd.kube.api import path_of
-from imexd.peers import objects
 from imexd.peers.model import CLIQUE_LABEL
+from imexd.peers.pods import objects
 from imexd.sim.node import IMEXD
 from tests.support.proxy import FaultProxy
 from tests.support.rack import CLIQUE, DOMAIN, DOMAIN_LABEL, PodRack

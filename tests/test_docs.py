@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from imexd.base import settings
+from imexd import settings
 from imexd.cli.main import COMMANDS, build_parser
-from imexd.imex.links import Link
+from imexd.nvidia.imex.links import Link
 from imexd.report import http, metrics
-from imexd.report.status import Cause, Phase
 from imexd.sim.catalogue import SCENARIOS
+from imexd.status.model import Cause, Phase
 from tests.support.tools import ROOT
 from tests.support.waiting import until
 

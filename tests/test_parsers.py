@@ -9,13 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imexd.base import settings as imexd_settings
-from imexd.base.problem import ImexdError, Problem
-from imexd.fabric.verdict import judge
-from imexd.imex import config, ctl, failures, hosts, links, version
-from imexd.imex.log import DaemonLog
-from imexd.peers import given as given_nodes
-from imexd.peers import objects, rows, saved
+from imexd import settings as imexd_settings
+from imexd.nvidia.fabric.verdict import judge
+from imexd.nvidia.imex import config, ctl, failures, hosts, links, version
+from imexd.nvidia.imex.log import DaemonLog
+from imexd.peers import saved
+from imexd.peers.driver import rows
+from imexd.peers.file import nodes_file as given_nodes
+from imexd.peers.pods import objects
+from imexd.problem import ImexdError, Problem
 from imexd.report import domain
 from imexd.sim.nvidia_smi import report
 

@@ -2,9 +2,11 @@
 
 import json
 
-from imexd.peers import objects, saved
+from imexd.peers import saved
 from imexd.peers.model import CLIQUE_LABEL, Member, Roster
-from imexd.report import domain, published
+from imexd.peers.pods import objects
+from imexd.report import domain
+from imexd.status import published
 
 SAVED = """{"v": 1, "pod_uid": "u", "clique": "c.1", "roster": {"addressing": "ips",
 "nodes": ["127.1.1.1", "127.1.1.2"], "since_ms": 1500, "slot": 4, "members": [

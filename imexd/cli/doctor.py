@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import anyio
 
-from imexd.base import settings as imexd_settings
+from imexd import settings as imexd_settings
 from imexd.cli import driver, screen
 from imexd.cli.checks import cluster, node
 from imexd.cli.checks.result import FAIL, PASS, WARN, of_problem

@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Iterator, Mapping
 
-from imexd.base import settings
-from imexd.base.records import Json, field
-from imexd.base.text import counted, listed
+from imexd import settings
 from imexd.cli import screen
 from imexd.kube.api import Api, ApiError, path_of
+from imexd.records import Json, field
 from imexd.report import domain
+from imexd.text import counted, listed
 
 _PAGE = 1000
 # Link -> its mark on a terminal, its mark in a pipe, and its colour.

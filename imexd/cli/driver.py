@@ -5,10 +5,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import probe
-from imexd.base import settings
-from imexd.base.problem import ImexdError, SettingError
+from imexd import probe, settings
 from imexd.cli.run import supervise
+from imexd.problem import ImexdError, SettingError
 
 TEMPLATE = "/imexd/imexd.cfg.tmpl"
 _DEBUG_VERBOSITY = 6  # the driver's default is 4

@@ -8,17 +8,16 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import probe
-from imexd.base import settings
-from imexd.base.problem import ImexdError, SettingError
-from imexd.base.records import Json, field
-from imexd.base.text import counted, listed
+from imexd import probe, settings
 from imexd.cli import domain, screen
 from imexd.cli.fabric import read_capture
+from imexd.problem import ImexdError, SettingError
+from imexd.records import Json, field
 from imexd.sim import scenarios
 from imexd.sim.knobs import read
 from imexd.sim.node import SimulatedNode
 from imexd.sim.rack import MOST_NODES, Rack
+from imexd.text import counted, listed
 
 _PASSED_ON = ("IMEXD_ADDRESSING", "IMEXD_READY_WHEN", "IMEXD_EXPECT_FABRIC")
 

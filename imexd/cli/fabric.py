@@ -7,15 +7,15 @@ from pathlib import Path
 
 import anyio
 
-from imexd.base import files
-from imexd.base import settings as imexd_settings
-from imexd.base.children import open_children
-from imexd.base.problem import ImexdError
-from imexd.base.settings import Settings
+from imexd import files
+from imexd import settings as imexd_settings
 from imexd.cli import screen
-from imexd.fabric import smi, verdict
-from imexd.fabric.standing import Standing
-from imexd.fabric.verdict import Reading, Verdict
+from imexd.nvidia.fabric import smi, verdict
+from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.verdict import Reading, Verdict
+from imexd.problem import ImexdError
+from imexd.process.children import open_children
+from imexd.settings import Settings
 
 
 def read_capture(source: str) -> bytes:

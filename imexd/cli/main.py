@@ -9,9 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from imexd import probe
-from imexd.base import settings
-from imexd.base.problem import ImexdError
+from imexd import probe, settings
+from imexd.problem import ImexdError
 from imexd.sim.catalogue import SCENARIOS
 
 COMMANDS = {

@@ -8,13 +8,14 @@ import signal
 import sys
 from collections.abc import Callable, Mapping
 
-from imexd.base import logs, tools
-from imexd.base import settings as imexd_settings
-from imexd.base.problem import ImexdError, Problem
-from imexd.base.settings import Settings
-from imexd.base.spawn import Child
-from imexd.imex import config as imex_config
-from imexd.report.folder import StateFolder
+from imexd import settings as imexd_settings
+from imexd.nvidia import tools
+from imexd.nvidia.imex import config as imex_config
+from imexd.problem import ImexdError, Problem
+from imexd.process.spawn import Child
+from imexd.report import logs
+from imexd.settings import Settings
+from imexd.status.folder import StateFolder
 
 
 def main(_: argparse.Namespace, environ: Mapping[str, str]) -> int:

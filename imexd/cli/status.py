@@ -6,12 +6,11 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import probe
-from imexd.base import settings
-from imexd.base.problem import Problem
-from imexd.base.records import Json
+from imexd import probe, settings
 from imexd.cli import screen
-from imexd.report.folder import read_status
+from imexd.problem import Problem
+from imexd.records import Json
+from imexd.status.folder import read_status
 
 
 def _current(state_dir: Path) -> Json:

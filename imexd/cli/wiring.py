@@ -7,17 +7,17 @@ from collections.abc import Mapping
 import anyio
 import structlog
 
-from imexd.base.children import open_children
-from imexd.base.problem import Problem
-from imexd.base.settings import Settings, misspelt
-from imexd.base.spawn import Child
-from imexd.base.wakeup import Wakeup
-from imexd.imex.config import Config
+from imexd.nvidia.imex.config import Config
 from imexd.peers import saved
 from imexd.peers.model import PeerSource
-from imexd.report.folder import StateFolder
-from imexd.report.reporter import Reporter
+from imexd.problem import Problem
+from imexd.process.children import open_children
+from imexd.process.spawn import Child
+from imexd.settings import Settings, misspelt
+from imexd.status.folder import StateFolder
+from imexd.status.reporter import Reporter
 from imexd.supervisor.loop import Supervisor
+from imexd.supervisor.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -88,7 +88,7 @@ def _peer_source(
     settings: Settings, config: Config, remembered: saved.Saved, wakeup: Wakeup
 ) -> PeerSource:
     if config.given_nodes_file:
-        from imexd.peers.file import FilePeers
+        from imexd.peers.file.source import FilePeers
 
         return FilePeers(settings, config.given_nodes_file, wakeup.set_from_thread)
     from imexd.peers.cluster import ClusterPeers

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from imexd.base.problem import ImexdError
-from imexd.base.records import Json, field
 from imexd.kube import credentials
+from imexd.problem import ImexdError
+from imexd.records import Json, field
 
 CONNECT_TIMEOUT, READ_TIMEOUT = 5, 15
 

@@ -7,7 +7,7 @@ import ssl
 import sys
 from typing import Any
 
-from imexd.base.records import field
+from imexd.records import field
 
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 # Their __init__ files only re-export, but pull in requests, OAuth, YAML and WebSockets.

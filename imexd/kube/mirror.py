@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
-from imexd.base.pacing import Backoff
-from imexd.base.problem import Problem
-from imexd.base.records import Json, field
 from imexd.kube.api import Api, ApiError
+from imexd.pacing import Backoff
+from imexd.problem import Problem
+from imexd.records import Json, field
 
 T = TypeVar("T")
 

@@ -5,17 +5,17 @@ import math
 import time
 from collections.abc import Callable
 
-from imexd.base.pacing import Backoff, TokenBucket
-from imexd.base.problem import ImexdError, Problem
-from imexd.base.records import Json
-from imexd.base.settings import USUAL_SLOTS, Settings
 from imexd.kube.api import Api, ApiError
+from imexd.pacing import Backoff, TokenBucket
 from imexd.peers.membership import Membership, Step
 from imexd.peers.model import Roster, View, Wish
-from imexd.peers.outbox import Outbox
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.saved import Saved, pod_identity
-from imexd.peers.worker import Worker
+from imexd.problem import ImexdError, Problem
+from imexd.records import Json
+from imexd.report.outbox import Outbox
+from imexd.runtime import Worker
+from imexd.settings import USUAL_SLOTS, Settings
 
 # After a conflict the watch normally brings the winning write within this time, at no cost.
 _CATCH_UP_AFTER = 1.0
@@ -167,14 +167,14 @@ class ClusterPeers:
             self._membership = None
         common = self._api, self._settings, self._pod, wish, self._worker.wake
         if self._settings.peers == "clique":
-            from imexd.peers.clique import CliqueMembership
+            from imexd.peers.driver.clique import CliqueMembership
 
             same_clique = self._saved.clique == wish.clique
             self._membership = CliqueMembership(
                 *common, self._saved.roster if same_clique else None
             )
         else:
-            from imexd.peers.pods import PodMembership
+            from imexd.peers.pods.membership import PodMembership
 
             self._membership = PodMembership(*common)
         self._joined = wish

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from imexd.base.problem import Problem
-from imexd.base.records import Json
+from imexd.problem import Problem
+from imexd.records import Json
 
 CLIQUE_LABEL = "resource.nvidia.com/computeDomain.cliqueID"
 # Where unused slots point. A name without an address would be asked of cluster DNS without end,

@@ -1,11 +1,11 @@
 """The pod that this supervisor runs in."""
 
-from imexd.base.problem import ImexdError
-from imexd.base.records import Json, field
-from imexd.base.settings import Settings
 from imexd.kube.api import Api, ApiError, path_of
 from imexd.kube.mirror import version_of
 from imexd.peers.model import CLIQUE_LABEL
+from imexd.problem import ImexdError
+from imexd.records import Json, field
+from imexd.settings import Settings
 
 
 class OwnPod:

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from imexd.base import files
-from imexd.base.problem import ImexdError
-from imexd.base.records import Json, field, versioned
-from imexd.base.settings import Settings
+from imexd import files
 from imexd.peers.model import IPS, NAMES, Member, Roster, clean_address
+from imexd.problem import ImexdError
+from imexd.records import Json, field, versioned
+from imexd.settings import Settings
 
 FORMAT = 1
 

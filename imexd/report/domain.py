@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from imexd.base import records
-from imexd.base.problem import Problem
-from imexd.base.records import Json
-from imexd.base.text import listed, one_line
-from imexd.imex import links
-from imexd.imex.links import Link
-from imexd.peers import objects
+from imexd import records
+from imexd.nvidia.imex import links
+from imexd.nvidia.imex.links import Link
 from imexd.peers.model import CLIQUE_LABEL
-from imexd.report import published
+from imexd.peers.pods import objects
+from imexd.problem import Problem
+from imexd.records import Json
+from imexd.status import published
+from imexd.text import listed, one_line
 
 _NO_REPORT = "no-report"
 _BY_TELLING: list[str] = [Link.VERSION, Link.NODES_FILE, Link.UNREACHABLE, Link.DOWN]

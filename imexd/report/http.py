@@ -9,9 +9,9 @@ import anyio
 import anyio.abc
 import h11
 
-from imexd.base.problem import ImexdError
+from imexd.problem import ImexdError
 from imexd.report import metrics
-from imexd.report.reporter import Reporter
+from imexd.status.reporter import Reporter
 
 PROBE_ROUTES = {"/readyz": "readiness", "/healthz": "liveness", "/startupz": "startup"}
 ROUTES = (*PROBE_ROUTES, "/status", "/metrics")

@@ -6,10 +6,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from imexd.base.records import Json
-from imexd.fabric.verdict import Verdict
-from imexd.imex.links import Link
-from imexd.report.status import Phase
+from imexd.nvidia.fabric.verdict import Verdict
+from imexd.nvidia.imex.links import Link
+from imexd.records import Json
+from imexd.status.model import Phase
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

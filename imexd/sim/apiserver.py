@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-from imexd.base.records import Json, field
+from imexd.records import Json, field
 from imexd.sim.store import Store, matches, merge
 
 

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from imexd.base import files, tools
+from imexd import files
+from imexd.nvidia import tools
 from imexd.sim.knobs import DEFAULTS, read
 
 _PROGRAM = (

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from imexd import probe
-from imexd.base.records import Json
-from imexd.report.folder import read_status
+from imexd.records import Json
 from imexd.sim.knobs import read, read_hosts
 from imexd.sim.machine import Machine
+from imexd.status.folder import read_status
 
 T = TypeVar("T")
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 import anyio
 
-from imexd.base.children import Children
-from imexd.base.pacing import doubling
-from imexd.base.problem import ImexdError
-from imexd.base.settings import USUAL_SLOTS, Settings
-from imexd.base.spawn import Child
-from imexd.base.wakeup import Wakeup
-from imexd.imex import ctl, failures, links, ports
-from imexd.imex.config import Config
-from imexd.imex.ctl import Answer, Heard
-from imexd.imex.log import DaemonLog
-from imexd.supervisor.state import Node, Run
+from imexd.nvidia.imex import ctl, failures, links, ports
+from imexd.nvidia.imex.config import Config
+from imexd.nvidia.imex.ctl import Answer, Heard
+from imexd.nvidia.imex.log import DaemonLog
+from imexd.pacing import doubling
+from imexd.problem import ImexdError
+from imexd.process.children import Children
+from imexd.process.spawn import Child
+from imexd.settings import USUAL_SLOTS, Settings
+from imexd.supervisor.policy.state import Node, Run
+from imexd.supervisor.wakeup import Wakeup
 
 # With ctl's timeout, a hang shows within 7 s.
 STATE_INTERVAL = 4

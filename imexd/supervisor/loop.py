@@ -8,29 +8,29 @@ import anyio
 import anyio.abc
 import structlog
 
-from imexd.base import tools
-from imexd.base.children import Children
-from imexd.base.pacing import doubling
-from imexd.base.problem import ImexdError, Problem
-from imexd.base.settings import Settings
-from imexd.base.spawn import Child
-from imexd.base.wakeup import Wakeup
-from imexd.fabric import smi
-from imexd.fabric.standing import Standing
-from imexd.fabric.verdict import Verdict
-from imexd.imex import version
-from imexd.imex.config import Config
+from imexd.nvidia import tools
+from imexd.nvidia.fabric import smi
+from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.verdict import Verdict
+from imexd.nvidia.imex import version
+from imexd.nvidia.imex.config import Config
+from imexd.pacing import doubling
 from imexd.peers import saved
 from imexd.peers.model import PeerSource, Wish
-from imexd.report import published
-from imexd.report.folder import BEAT
-from imexd.report.reporter import Reporter
+from imexd.problem import ImexdError, Problem
+from imexd.process.children import Children
+from imexd.process.spawn import Child
+from imexd.settings import Settings
+from imexd.status import published
+from imexd.status.folder import BEAT
+from imexd.status.reporter import Reporter
 from imexd.supervisor.daemon import DaemonWatch
-from imexd.supervisor.decide import Action, Decision, decide, grace
-from imexd.supervisor.describe import Describer
 from imexd.supervisor.narrator import Narrator
-from imexd.supervisor.state import Node
+from imexd.supervisor.policy.decide import Action, Decision, decide, grace
+from imexd.supervisor.policy.describe import Describer
+from imexd.supervisor.policy.state import Node
 from imexd.supervisor.upkeep import Upkeep
+from imexd.supervisor.wakeup import Wakeup
 
 log = structlog.get_logger()
 

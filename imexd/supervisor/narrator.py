@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import structlog
 
-from imexd.base.problem import Problem
-from imexd.base.records import Json
 from imexd.peers.model import PeerSource, Roster
-from imexd.report.status import Phase
-from imexd.supervisor.decide import Decision
+from imexd.problem import Problem
+from imexd.records import Json
+from imexd.status.model import Phase
+from imexd.supervisor.policy.decide import Decision
 
 log = structlog.get_logger()
 

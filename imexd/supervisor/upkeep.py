@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from imexd.base import files
-from imexd.base.problem import ImexdError, Problem
-from imexd.base.settings import Settings
-from imexd.imex import config as imex_config
-from imexd.imex import hosts, ports, version
-from imexd.imex.config import Config
-from imexd.imex.ctl import Heard
+from imexd import files
+from imexd.nvidia.imex import config as imex_config
+from imexd.nvidia.imex import hosts, ports, version
+from imexd.nvidia.imex.config import Config
+from imexd.nvidia.imex.ctl import Heard
 from imexd.peers import saved
 from imexd.peers.model import Roster
 from imexd.probe import signature
+from imexd.problem import ImexdError, Problem
+from imexd.settings import Settings
 from imexd.supervisor.narrator import Narrator
-from imexd.supervisor.state import Node, Run
+from imexd.supervisor.policy.state import Node, Run
 
 
 class Upkeep:

@@ -183,7 +183,7 @@ def test_a_hanging_matrix_or_a_blocked_command_port_costs_no_readiness(fleet):
     one.machine.set(blocked_command=other.address)
     other.machine.set(ctl="hang-matrix")
     for node in nodes:
-        node.start(tuned(imex__links__TIMEOUT=2))
+        node.start(tuned(nvidia__imex__links__TIMEOUT=2))
 
     says(other, "links-unknown")
     until(lambda: one.links == {other.address: "connected"})
@@ -191,7 +191,7 @@ def test_a_hanging_matrix_or_a_blocked_command_port_costs_no_readiness(fleet):
 
 
 def test_ready_when_peers_unreadies_only_the_node_that_is_cut_off(rack):
-    command = tuned(supervisor__link_health__GATE_HOLD=1)
+    command = tuned(supervisor__policy__link_health__GATE_HOLD=1)
     *others, lone = nodes = rack.form(4, command, IMEXD_READY_WHEN="peers")
     until(lambda: is_linked(nodes))
     lone.machine.set(blocked=" ".join(node.address for node in others))

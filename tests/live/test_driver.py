@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from imexd.peers import rows
+from imexd.peers.driver import rows
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.sim.knobs import read
 from tests.support.driver import CHECK, RUN, DriverRack

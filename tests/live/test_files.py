@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from imexd.base.problem import ImexdError
-from imexd.imex import hosts
+from imexd.nvidia.imex import hosts
+from imexd.problem import ImexdError
 from tests.support.container import ContainedNode
 from tests.support.nodes import start_ready
 from tests.support.waiting import beats, log_of, says, until

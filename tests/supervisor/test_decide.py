@@ -1,14 +1,14 @@
 """The policy's times, without a clock."""
 
-from imexd.base.problem import Problem
-from imexd.base.settings import Settings
-from imexd.fabric.standing import Standing
-from imexd.fabric.verdict import given
-from imexd.imex.ctl import Answer, Heard
-from imexd.imex.links import Sighting
+from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.verdict import given
+from imexd.nvidia.imex.ctl import Answer, Heard
+from imexd.nvidia.imex.links import Sighting
 from imexd.peers.model import Member, Roster, View
-from imexd.supervisor.decide import Action, decide
-from imexd.supervisor.state import Node
+from imexd.problem import Problem
+from imexd.settings import Settings
+from imexd.supervisor.policy.decide import Action, decide
+from imexd.supervisor.policy.state import Node
 
 READY, SILENCE = Answer(Heard.STATE, "READY"), Answer(Heard.SILENCE)
 CRASH = Problem("imex-exited", "it crashed", "look")

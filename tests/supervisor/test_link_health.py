@@ -2,10 +2,10 @@
 
 import pytest
 
-from imexd.imex.links import Link, Sighting
+from imexd.nvidia.imex.links import Link, Sighting
 from imexd.peers.model import Member, Roster
-from imexd.report import published
-from imexd.supervisor.link_health import LinkHealth
+from imexd.status import published
+from imexd.supervisor.policy.link_health import LinkHealth
 
 UP = Sighting("CONNECTED", "READY")
 CUT = Sighting("DISCONNECTED", "READY")

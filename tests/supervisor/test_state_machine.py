@@ -11,16 +11,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from imexd.base.problem import Problem
-from imexd.base.settings import Settings
-from imexd.fabric.standing import Standing
-from imexd.fabric.verdict import failed, given
-from imexd.imex.ctl import Answer, Heard
-from imexd.peers import slots
+from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.verdict import failed, given
+from imexd.nvidia.imex.ctl import Answer, Heard
 from imexd.peers.model import Wish
-from imexd.peers.objects import Lease, Pod
-from imexd.supervisor.decide import Action, decide
-from imexd.supervisor.state import Node
+from imexd.peers.pods import slots
+from imexd.peers.pods.objects import Lease, Pod
+from imexd.problem import Problem
+from imexd.settings import Settings
+from imexd.supervisor.policy.decide import Action, decide
+from imexd.supervisor.policy.state import Node
 
 SLOTS = 3
 names = st.sampled_from("abcd")

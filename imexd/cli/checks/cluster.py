@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from imexd.base.problem import ImexdError
-from imexd.base.records import field
-from imexd.base.settings import Settings, require_pod_identity
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
 from imexd.kube.api import Api, path_of
+from imexd.problem import ImexdError
+from imexd.records import field
+from imexd.settings import Settings, require_pod_identity
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 # Peer source -> (API group, resource) -> verbs.

@@ -5,22 +5,22 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from imexd import probe
-from imexd.base import files, tools
-from imexd.base.children import open_children
-from imexd.base.problem import ImexdError
-from imexd.base.settings import Settings
-from imexd.base.text import counted, listed
+from imexd import files, probe
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
-from imexd.fabric import smi
-from imexd.fabric.standing import Standing
-from imexd.fabric.verdict import Verdict
-from imexd.imex import config as imex_config
-from imexd.imex import ports, version
-from imexd.imex.config import Config
-from imexd.peers.file import read_roster
+from imexd.nvidia import tools
+from imexd.nvidia.fabric import smi
+from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.verdict import Verdict
+from imexd.nvidia.imex import config as imex_config
+from imexd.nvidia.imex import ports, version
+from imexd.nvidia.imex.config import Config
+from imexd.peers.file.source import read_roster
 from imexd.peers.model import names_unsupported
-from imexd.report.folder import read_status
+from imexd.problem import ImexdError
+from imexd.process.children import open_children
+from imexd.settings import Settings
+from imexd.status.folder import read_status
+from imexd.text import counted, listed
 
 CHANNELS = "dev/nvidia-caps-imex-channels"
 

@@ -1,1 +1,0 @@
-"""What every other package builds on: problems, settings, files, child processes."""

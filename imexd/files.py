@@ -1,0 +1,53 @@
+"""Bounded reads and atomic writes."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from imexd.problem import ImexdError
+
+MIB = 1024 * 1024
+
+
+def read_limited(path: Path, limit: int, what: str, fix: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ImexdError(
+            "unreadable", f"cannot read {what} {path}: {error.strerror}", fix
+        ) from None
+    if len(data) > limit:
+        raise ImexdError("too-large", f"{what} {path} is over the limit of {limit // MIB} MiB", fix)
+    return data
+
+
+def replace(path: Path, text: str, setting: str) -> None:
+    """Make `path` hold `text`. Readers see the old content or the new, never a part."""
+    data = text.encode(errors="surrogateescape")
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(data) + 1) == data:
+            return
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        os.replace(draft, path)
+    except OSError as error:
+        remove(draft)
+        raise ImexdError(
+            "unwritable",
+            f"cannot write {path}: {error.strerror}",
+            f"make its folder writable and give it free space, or point {setting} elsewhere",
+        ) from None
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def writable(path: Path) -> bool:
+    """Whether a file could be made in `path`'s folder, which may have to be made first."""
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)

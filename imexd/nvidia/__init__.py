@@ -1,0 +1,1 @@
+"""NVIDIA's parts: its binaries, their output and their devices."""

@@ -1,0 +1,53 @@
+"""What a series of readings adds up to. One bad reading never moves a node."""
+
+from dataclasses import dataclass, replace
+
+from imexd.nvidia.fabric.verdict import Reading, Verdict
+from imexd.problem import Problem
+
+_NOT_READ_YET = Reading(Verdict.PENDING, Problem("fabric-unread", "waiting for nvidia-smi"))
+
+
+@dataclass(frozen=True)
+class Standing:
+    expected: bool = False  # IMEXD_EXPECT_FABRIC
+    seen: str | None = None  # the last clique, perhaps from before a container restart
+    clique: str | None = None  # the one to be in now
+    tray: int | None = None
+    reading: Reading = _NOT_READ_YET
+
+    def after(self, reading: Reading) -> "Standing":
+        if reading.verdict is Verdict.NO_FABRIC and (self.seen or self.expected):
+            why = f"it was in clique {self.seen}" if self.seen else "IMEXD_EXPECT_FABRIC is set"
+            problem = Problem(
+                "fabric-lost",
+                f"this node has no fabric ({reading.finding.cause}), but {why}",
+                "check the NVLink switches and dmesg, then reset the GPUs",
+            )
+            reading = replace(reading, verdict=Verdict.ERROR, finding=problem)
+        if reading.clique and (self.clique is None or reading.clique == self.reading.clique):
+            return Standing(self.expected, reading.clique, reading.clique, reading.tray, reading)
+        return replace(self, reading=reading)
+
+    @property
+    def unread(self) -> bool:
+        return self.reading is _NOT_READ_YET
+
+    @property
+    def settled(self) -> bool:
+        """Whether the next reading can wait the full interval."""
+        valid = self.reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
+        return valid and self.reading.clique == self.clique
+
+    @property
+    def warning(self) -> Problem | None:
+        """What is wrong with the fabric of a node that keeps its clique regardless."""
+        if self.clique and self.reading.clique is None:
+            return self.reading.finding
+        if self.clique and self.reading.degraded:
+            return Problem(
+                "fabric-degraded",
+                f"the fabric health of GPU {self.reading.degraded} is degraded",
+                "see Fabric Health in `nvidia-smi -q`, and check the NVLink switches",
+            )
+        return None

@@ -1,0 +1,198 @@
+"""Turn nvidia-smi's text, XML or CSV into one record a GPU."""
+
+import csv
+import re
+from dataclasses import dataclass, field
+from xml.etree import ElementTree
+
+from imexd.problem import ImexdError
+from imexd.text import counted, decode, one_line
+
+_ID_KEYS = ("cliqueid", "clusteruuid")
+_FABRIC_KEYS = ("state", "status", *_ID_KEYS)
+_TOOL_ERRORS = (
+    "Failed to initialize NVML",
+    "Unable to determine",
+    "NVIDIA-SMI has failed",
+    "NVIDIA-SMI couldn't",
+    "No devices were found",
+)
+_GPU_HEADING = re.compile(r"GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]+)")
+_HEADERLESS_ROW = re.compile(r"(Completed|In Progress|Not Started|\[?N/A\]?) *,")
+
+
+@dataclass
+class Gpu:
+    id: str
+    # Keys are lower-case letters only, so that the three formats agree.
+    fabric: dict[str, str] = field(default_factory=dict)
+    health: dict[str, str] = field(default_factory=dict)
+    tray: str = ""
+
+
+@dataclass
+class Report:
+    gpus: list[Gpu]
+    driver: str = ""
+
+
+def parse(data: bytes) -> Report:
+    text = decode(data)
+    # Tickets and mails indent or quote what is pasted into them.
+    lines = [line for line in (raw.lstrip("> \t").rstrip() for raw in text.split("\n")) if line]
+    if not lines:
+        raise _unusable("nvidia-smi's output is empty")
+    for line in lines:
+        if line.startswith(_TOOL_ERRORS):
+            raise tool_error(line)
+    if "<nvidia_smi_log" in text:
+        return _parse_xml("\n".join(lines))
+    for index, line in enumerate(lines):
+        if "fabric.state" in line.lower() and "nvidia-smi" not in line:
+            return _parse_csv(line, lines[index + 1 :])
+        if _HEADERLESS_ROW.match(line):
+            return _parse_csv(",".join(f"fabric.{key}" for key in _FABRIC_KEYS), lines[index:])
+    return _parse_text(lines)
+
+
+def tool_error(message: str) -> ImexdError:
+    if "mismatch" in message:
+        fix = "reload the NVIDIA kernel module or reboot, so that it matches the libraries"
+    elif "No devices" in message:
+        fix = "give the container the node's GPUs, and check `lspci` on the node"
+    elif "Unable to determine" in message:
+        fix = "look for Xid errors in dmesg; the GPU probably needs a reset"
+    else:
+        fix = "check that the NVIDIA driver is loaded and that nvidia-smi works on the node"
+    return ImexdError("smi-failed", f"nvidia-smi failed: {one_line(message)}", fix)
+
+
+def _unusable(cause: str) -> ImexdError:
+    return ImexdError(
+        "smi-output", cause, "check that `nvidia-smi -q` prints a whole report, and use all of it"
+    )
+
+
+def _key(name: str) -> str:
+    return re.sub("[^a-z]", "", name.lower())
+
+
+def _without(element: str, text: str) -> str:
+    head, *parts = text.split(f"<{element}>")
+    return head + "".join(part.partition(f"</{element}>")[2] for part in parts)
+
+
+def _parse_xml(text: str) -> Report:
+    closing = "</nvidia_smi_log>"
+    if closing not in text:
+        raise _unusable("nvidia-smi's XML is cut off")
+    # Starting at the root drops any DTD, and with it all entities.
+    text = text[text.index("<nvidia_smi_log") : text.index(closing) + len(closing)]
+    try:
+        # Process names are not ours to trust, and the clock tables are most of the bytes.
+        root = ElementTree.fromstring(_without("supported_clocks", _without("processes", text)))
+    except (ElementTree.ParseError, ValueError) as error:
+        raise _unusable(f"nvidia-smi's XML is malformed: {error}") from None
+
+    def leaves(gpu: ElementTree.Element, path: str) -> dict[str, str]:
+        return {_key(leaf.tag): (leaf.text or "").strip() for leaf in gpu.iterfind(path)}
+
+    gpus = []
+    for index, element in enumerate(root.iterfind("gpu")):
+        gpu = Gpu(element.get("id", str(index)), leaves(element, "fabric/*"))
+        gpu.health = leaves(element, "fabric/health/*")
+        gpu.tray = leaves(element, "platformInfo/*").get("trayindex", "")
+        if element.find("fabric") is not None:
+            gpu.fabric.setdefault("state", element.findtext("fabric", "").strip())
+        gpus.append(gpu)
+    if not gpus:
+        raise _unusable("nvidia-smi's XML lists no GPU")
+    return Report(gpus, root.findtext("driver_version", ""))
+
+
+def _parse_csv(header: str, lines: list[str]) -> Report:
+    delimiter = max(",;\t", key=header.count)
+    try:
+        names, *rows = csv.reader([header, *lines], delimiter=delimiter, skipinitialspace=True)
+    except csv.Error as error:
+        raise _unusable(f"the CSV is malformed: {error}") from None
+    keys = [_key(name) for name in names]
+    if any(f"fabric{key}" not in keys for key in _FABRIC_KEYS):
+        raise ImexdError(
+            "smi-output",
+            "the CSV lacks a fabric column",
+            "query fabric.state,fabric.status,fabric.cliqueId,fabric.clusterUuid",
+        )
+    report = Report([])
+    for cells in ([cell.strip() for cell in row] for row in rows):
+        if not any(cells) or [_key(cell) for cell in cells] == keys or _is_furniture(cells):
+            continue
+        row = dict(zip(keys, cells, strict=False))
+        if len(cells) < len(names) or not all(row[f"fabric{key}"] for key in _FABRIC_KEYS):
+            raise _unusable(f"the CSV row of GPU {len(report.gpus)} is cut off")
+        gpu = Gpu(row.get("pcibusid", str(len(report.gpus))), tray=row.get("platformtrayindex", ""))
+        gpu.fabric = {key: row[f"fabric{key}"] for key in _FABRIC_KEYS}
+        gpu.health = {key[12:]: row[key] for key in row if key.startswith("fabrichealth")}
+        report.gpus.append(gpu)
+        report.driver = row.get("driverversion", "")
+    if not report.gpus:
+        raise _unusable("the CSV has a header but no GPU")
+    return report
+
+
+def _is_furniture(cells: list[str]) -> bool:
+    """A shell prompt, code fence or warning among the rows."""
+    line = cells[0]
+    return len(cells) == 1 and (line.startswith(("```", "#", "WARNING")) or line[-1] in "$#%")
+
+
+def _parse_text(lines: list[str]) -> Report:
+    """Goes by the keys and not by indentation, which pasting often destroys."""
+    entries = [
+        (name.strip(), value.strip()) for name, _, value in (x.partition(":") for x in lines)
+    ]
+    report, attached = Report([]), ""
+    ended: set[int] = set()  # GPUs whose section reached "Processes", which follows "Fabric"
+    for index, (name, value) in enumerate(entries):
+        if heading := _GPU_HEADING.fullmatch(lines[index]):
+            report.gpus.append(Gpu(heading[1]))
+        elif name == "Fabric":
+            if not report.gpus or report.gpus[-1].fabric:
+                report.gpus.append(Gpu(str(len(report.gpus))))
+            _read_fabric_block(report.gpus[-1], value, entries[index + 1 : index + 20])
+        elif name == "Tray Index" and report.gpus:
+            report.gpus[-1].tray = value
+        elif name == "Processes":
+            ended.add(len(report.gpus) - 1)
+        elif name == "Attached GPUs":
+            attached = value
+        elif name == "Driver Version" and not report.gpus:
+            report.driver = value.partition(" ")[0]
+    if not report.gpus:
+        raise _unusable(f"found no GPU in this output, which starts {one_line(lines[0], 80)!r}")
+    _check_whole(report.gpus, attached, ended)
+    return report
+
+
+def _read_fabric_block(gpu: Gpu, value: str, following: list[tuple[str, str]]) -> None:
+    gpu.fabric["state"] = value
+    block = gpu.fabric
+    for name, text in following:
+        if name == "Health":
+            block = gpu.health
+        elif name in ("Processes", "Fabric", "--") or name.startswith("GPU "):
+            return
+        elif block is gpu.health or _key(name) in _FABRIC_KEYS:
+            block[_key(name)] = text
+        else:
+            return
+
+
+def _check_whole(gpus: list[Gpu], attached: str, ended: set[int]) -> None:
+    if re.fullmatch("[0-9]{1,4}", attached) and len(gpus) < int(attached):
+        raise _unusable(f"the output is cut off after {counted(len(gpus), 'GPU')} of {attached}")
+    for index, gpu in enumerate(gpus):
+        # An excerpt has no header. It is whole enough if it shows the entire Fabric block.
+        excerpt = not attached and all(gpu.fabric.get(key) for key in _FABRIC_KEYS)
+        if index not in ended and not excerpt:
+            raise _unusable(f"the output is cut off in the section of GPU {gpu.id}")

@@ -1,0 +1,156 @@
+"""From the GPUs' Fabric blocks to one verdict on the node."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from imexd.files import MIB
+from imexd.nvidia.fabric.parse import Gpu, parse
+from imexd.problem import ImexdError, Problem
+from imexd.records import Json
+from imexd.text import counted, listed, one_line
+
+OUTPUT_LIMIT = 8 * MIB
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_ERROR_TEXT = re.compile("lost|error|reset|unknown|fail|insufficient", re.IGNORECASE)
+_FABRIC_MANAGER = "check the fabric manager (on NVL72: NMX-C on the switch trays)"
+_BAD_HEALTH = ("unhealthy", "degraded", "limited capacity", "true")
+
+
+class Verdict(StrEnum):
+    FABRIC = "fabric"
+    NO_FABRIC = "no-fabric"
+    PENDING = "pending"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Reading:
+    verdict: Verdict
+    finding: Problem  # the reason; only a pending or failed reading has a fix
+    clique: str | None = None
+    gpus: tuple[Json, ...] = ()
+    tray: int | None = None
+    driver: str = ""
+    degraded: str = ""  # which GPUs report poor fabric health
+
+    def as_json(self) -> Json:
+        return {
+            "verdict": self.verdict.value,
+            "clique": self.clique,
+            "reason": self.finding.cause,
+            "fix": self.finding.fix,
+            "gpus": list(self.gpus),
+        }
+
+
+class _Finding(NamedTuple):
+    verdict: Verdict | None  # None: this GPU has no say
+    detail: str  # the clique, or what is wrong
+
+
+def failed(problem: Problem) -> Reading:
+    return Reading(Verdict.ERROR, problem)
+
+
+def given(clique: str) -> Reading:
+    if clique:
+        return Reading(Verdict.FABRIC, Problem("fabric", f"CLIQUE_ID is {clique}"), clique)
+    return Reading(Verdict.NO_FABRIC, Problem("no-fabric", "CLIQUE_ID is empty"))
+
+
+def judge(output: bytes) -> Reading:
+    try:
+        report = parse(output)
+    except ImexdError as error:
+        return failed(error.problem)
+    findings = [(gpu, _judge_gpu(gpu)) for gpu in report.gpus]
+    verdict, finding, clique = _combine(findings)
+    trays = {gpu.tray for gpu in report.gpus}
+    tray = trays.pop() if len(trays) == 1 else ""
+    degraded = [one_line(gpu.id, 40) for gpu in report.gpus if _degraded(gpu)]
+    return Reading(
+        verdict,
+        finding,
+        clique,
+        tuple(_describe(gpu, found) for gpu, found in findings),
+        int(tray) if re.fullmatch("[0-9]{1,4}", tray) else None,
+        one_line(report.driver, 40).partition(" ")[0],
+        listed(degraded),
+    )
+
+
+def _absent(value: str) -> bool:
+    return value.strip("[]").lower() in ("n/a", "not supported")
+
+
+def _degraded(gpu: Gpu) -> bool:
+    # "Partition Assigned" is the one flag for which True is good.
+    return any(
+        value.lower() in _BAD_HEALTH
+        for key, value in gpu.health.items()
+        if key != "partitionassigned"
+    )
+
+
+def _judge_gpu(gpu: Gpu) -> _Finding:
+    state, status = gpu.fabric.get("state", "N/A"), gpu.fabric.get("status", "")
+    clique_id, uuid = gpu.fabric.get("cliqueid"), gpu.fabric.get("clusteruuid")
+    if not state or _ERROR_TEXT.search(state):
+        return _Finding(Verdict.ERROR, f"fabric State {state!r}")
+    if uuid is not None and not _absent(uuid) and not _UUID.fullmatch(uuid.lower()):
+        return _Finding(Verdict.ERROR, f"ClusterUUID {uuid!r}")
+    if state.lower() != "completed":
+        if _ERROR_TEXT.search(status):
+            return _Finding(Verdict.ERROR, f"fabric Status {status!r}")
+        return _Finding(None if _absent(state) else Verdict.PENDING, state)
+    if status.lower() != "success":
+        return _Finding(Verdict.ERROR, f"fabric Status {status!r}")
+    return _judge_ids(clique_id, uuid)
+
+
+def _judge_ids(clique_id: str | None, uuid: str | None) -> _Finding:
+    if uuid is None and clique_id is not None:
+        return _Finding(Verdict.ERROR, "a CliqueId but no ClusterUUID")
+    if uuid is None or _absent(uuid) or not uuid.strip("0-"):
+        return _Finding(Verdict.NO_FABRIC, "no cluster")
+    if not re.fullmatch("[0-9]{1,10}", clique_id or ""):
+        return _Finding(Verdict.ERROR, f"CliqueId {clique_id!r}")
+    return _Finding(Verdict.FABRIC, f"{uuid.lower()}.{int(clique_id or 0)}")
+
+
+def _combine(findings: list[tuple[Gpu, _Finding]]) -> tuple[Verdict, Problem, str | None]:
+    voting = [(gpu, found) for gpu, found in findings if found.verdict]
+    if not voting:
+        return Verdict.NO_FABRIC, Problem("no-fabric", "no GPU reports an NVLink fabric"), None
+    if broken := [(gpu, found) for gpu, found in voting if found.verdict is Verdict.ERROR]:
+        cause = f"GPU {broken[0][0].id} reports {broken[0][1].detail}"
+        fix = f"{_FABRIC_MANAGER} and dmesg, then reset the GPU"
+        return Verdict.ERROR, Problem("fabric-failed", cause, fix), None
+    if pending := [found for _, found in voting if found.verdict is Verdict.PENDING]:
+        cause = f"fabric registration is {pending[0].detail!r} on {counted(len(pending), 'GPU')}"
+        fix = f"if this lasts over a few minutes, {_FABRIC_MANAGER}"
+        return Verdict.PENDING, Problem("fabric-pending", cause, fix), None
+    camps = {found.detail: gpu.id for gpu, found in reversed(voting)}
+    if len(camps) > 1:
+        cause = "the GPUs disagree: " + listed([f"{id} is in {camp}" for camp, id in camps.items()])
+        fix = "put all GPUs of the node in one NVLink partition, then reset them"
+        return Verdict.ERROR, Problem("fabric-split", cause, fix), None
+    verdict, clique = voting[0][1]
+    if verdict is Verdict.NO_FABRIC:
+        cause = "the GPUs have no ClusterUUID, so their NVLink ends at this node"
+        return verdict, Problem("no-fabric", cause), None
+    cause = f"{counted(len(voting), 'GPU')} in clique {clique}"
+    return Verdict.FABRIC, Problem("fabric", cause), clique
+
+
+def _describe(gpu: Gpu, found: _Finding) -> Json:
+    return {
+        "id": one_line(gpu.id, 40),
+        "state": one_line(gpu.fabric.get("state", "N/A"), 60),
+        "status": one_line(gpu.fabric.get("status", "N/A"), 60),
+        "clique": found.detail if found.verdict is Verdict.FABRIC else None,
+        "degraded": _degraded(gpu),
+    }

@@ -1,0 +1,58 @@
+"""What it means when IMEX exits."""
+
+import re
+import signal
+from collections.abc import Sequence
+
+from imexd.nvidia.imex import version
+from imexd.nvidia.imex.ports import ONLY_ONE_IMEX, ONLY_ONE_IMEX_FIX
+from imexd.problem import Problem
+from imexd.process.spawn import describe_exit
+
+_MISMATCH = (
+    "imex-version",
+    "its version is not the driver's",
+    "install the nvidia-imex package of exactly the driver's version",
+)
+# NVIDIA does not document these messages, so the patterns are wide. The first match counts.
+_KNOWN = {
+    r"NV_ERR_IN_USE|already in use|(fail|unable|cannot).{0,30}bind(?!.*assign)": (
+        "imex-in-use",
+        f"another IMEX runs on this node: {ONLY_ONE_IMEX}",
+        ONLY_ONE_IMEX_FIX,
+    ),
+    r"version.{0,80}(mismatch|not match|n't match|incompatible)|mismatch.{0,40}version": _MISMATCH,
+    r"/dev/nvidia|device node|device file": (
+        "imex-no-device",
+        "NVIDIA's device nodes are missing",
+        "load the driver, and give the container /dev/nvidiactl, the GPUs and /dev/nvidia-caps",
+    ),
+    r"(not|n't|unable|fail).{0,80}(node config|nodes? file|nodes_config)": (
+        "imex-not-listed",
+        "it does not find this node's address in the nodes file",
+        "check that the node's line is, or resolves to, an address of one of its interfaces",
+    ),
+    r"error while loading shared libraries": (
+        "cannot-execute",
+        "a library is missing",
+        "mount the driver's libraries with the binary, or set IMEXD_DRIVER_ROOT",
+    ),
+}
+
+
+def explain(status: int, errors: Sequence[str], *, served: bool, imex: str, driver: str) -> Problem:
+    """`errors` are the daemon's last error lines; `served` is whether it ever answered."""
+    ended = f"nvidia-imex {describe_exit(status)}"
+    said = f"; its last error: {errors[-1]}" if errors else ""
+    if not served and status >= 0:
+        for pattern, (code, meaning, fix) in _KNOWN.items():
+            if any(re.search(pattern, line, re.IGNORECASE) for line in errors):
+                return Problem(code, f"{ended}: {meaning}{said}", fix)
+        if imex and driver and not version.same(imex, driver):
+            code, meaning, fix = _MISMATCH
+            return Problem(code, f"{ended}: {meaning} ({imex}, not {driver}){said}", fix)
+    if status == -signal.SIGKILL:
+        fix = "look for an out-of-memory kill in dmesg, and check the container's memory limit"
+    else:
+        fix = "read the daemon's lines in the log before this one"
+    return Problem("imex-exited", ended + said, fix)

@@ -1,0 +1,145 @@
+"""This node's links to its peers, from `nvidia-imex-ctl -N -j`."""
+
+import json
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+from imexd.files import MIB
+from imexd.nvidia.imex import version
+from imexd.nvidia.imex.config import Config
+from imexd.nvidia.imex.ctl import READY
+from imexd.nvidia.tools import CTL
+from imexd.peers.model import Member, Roster
+from imexd.problem import ImexdError, Problem
+from imexd.process.children import Children
+from imexd.records import Json, field
+from imexd.text import decode, listed, one_line
+
+TIMEOUT = 10
+OUTPUT_LIMIT = 128 * MIB  # the matrix of 1024 nodes
+
+
+class Link(StrEnum):
+    CONNECTED = "connected"
+    DOWN = "down"
+    UNREACHABLE = "unreachable"
+    VERSION = "version-mismatch"
+    NODES_FILE = "nodes-file-mismatch"
+    UNKNOWN = "unknown"
+
+
+class Sighting(NamedTuple):
+    """One node as our daemon sees it."""
+
+    word: str  # our link to it, in ctl's word
+    state: str = ""
+    version: str = ""
+    other_nodes: bool = False  # its matrix row names other hosts than ours
+
+
+Sightings = Mapping[int, Sighting]
+
+
+def _unreadable(cause: str) -> ImexdError:
+    return ImexdError(
+        "links-unknown",
+        f"the links are unknown: `nvidia-imex-ctl -N -j` {cause}",
+        "check that the command port (IMEX_CMD_PORT) is open between the nodes",
+    )
+
+
+async def read(children: Children, config: Config, own_id: int) -> Sightings:
+    arguments = "-c", str(config.path), "-N", "-j"
+    status, output = await children.run(CTL, *arguments, within=TIMEOUT, limit=OUTPUT_LIMIT)
+    if status is None:
+        raise _unreadable(f"did not finish in {TIMEOUT} s")
+    return parse(output, own_id)
+
+
+def parse(output: bytes, own_id: int) -> Sightings:
+    text = decode(output)
+    cells: dict[tuple[str, str], tuple[str, str]] = {}
+
+    def share_cells(found: Json) -> object:
+        # The matrix has n*n cells but few different ones.
+        if "connections" in found or "host" not in found or "version" in found:
+            return found
+        cell = field(found, "host", ""), field(found, "status", "")
+        return cells.setdefault(cell, cell)
+
+    try:
+        document, _ = json.JSONDecoder(object_hook=share_cells).raw_decode(text, text.index("{"))
+    except (ValueError, RecursionError):
+        raise _unreadable(f"printed {one_line(text, 120)!r}") from None
+    nodes = field(document, "nodes", {})
+    ours = _row(nodes.get(str(own_id)))
+    if not ours:
+        raise _unreadable("shows no connections for this node")
+    sightings = {}
+    for key, (_, word) in ours.items():
+        if key.isdecimal() and len(key) < 6:
+            node = nodes.get(key)
+            theirs = _row(node).items()
+            sightings[int(key)] = Sighting(
+                one_line(word, 40),
+                one_line(field(node, "status", ""), 40),
+                one_line(field(node, "version", ""), 40),
+                word != "CONNECTED" and any(at[0] != ours.get(n, ("",))[0] for n, at in theirs),
+            )
+    return sightings
+
+
+def _row(node: object) -> dict[str, tuple[str, str]]:
+    return {n: cell for n, cell in field(node, "connections", {}).items() if type(cell) is tuple}
+
+
+def classify(peer: Member, seen: Sighting | None, own_version: str, own_digest: str) -> Link:
+    if seen is None:
+        return Link.UNKNOWN
+    serving = peer.serving or seen.state == READY
+    if seen.word == "CONNECTED":
+        # A frozen daemon's sockets stay open. A blocked command port alone is no fault.
+        return Link.DOWN if peer.serving is False and not serving else Link.CONNECTED
+    theirs = seen.version or peer.version
+    if "VERSION" in seen.word or (theirs and own_version and not version.same(theirs, own_version)):
+        return Link.VERSION
+    if "MAP" in seen.word or seen.other_nodes or peer.nodes_digest not in ("", own_digest):
+        return Link.NODES_FILE
+    return Link.UNREACHABLE if serving else Link.DOWN
+
+
+def sighting_of(peer: Member, launched: Roster, sightings: Sightings) -> Sighting | None:
+    node_id = launched.node_id(peer)
+    return None if node_id is None else sightings.get(node_id)
+
+
+_FAULTS = {
+    Link.DOWN: (
+        "peer-down",
+        "IMEX is not running or not answering on {}",
+        "run `imexd status` there, or `imexd domain`",
+    ),
+    Link.UNREACHABLE: (
+        "peer-unreachable",
+        "there is no link to {}, although IMEX is READY there",
+        "check the route, firewall and NetworkPolicy for SERVER_PORT between the nodes",
+    ),
+    Link.VERSION: (
+        "peer-version",
+        "IMEX has another version on {}",
+        "install the same driver and IMEX version on the whole clique",
+    ),
+    Link.NODES_FILE: (
+        "peer-nodes-file",
+        "IMEX holds another nodes file on {}",
+        "give the whole clique the same nodes file, slot count and slot names, then restart it",
+    ),
+}
+
+
+def fault(link: Link, nodes: list[str]) -> Problem | None:
+    if link not in _FAULTS:
+        return None
+    code, cause, fix = _FAULTS[link]
+    return Problem(code, cause.format(listed(nodes)), fix)

@@ -1,0 +1,1 @@
+"""Peers from the objects of NVIDIA's DRA driver."""

@@ -1,0 +1,1 @@
+"""Peers from a nodes file that somebody else writes."""

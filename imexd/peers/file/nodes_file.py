@@ -1,0 +1,101 @@
+"""Read a nodes file that somebody else wrote, and find this node in it."""
+
+import contextlib
+import re
+import socket
+from pathlib import Path
+
+from imexd import files
+from imexd.peers.model import clean_address
+from imexd.problem import ImexdError
+from imexd.settings import MAX_SLOTS
+from imexd.text import content_lines, decode, listed, one_line
+
+LIMIT = files.MIB
+_HOST_NAME = re.compile(r"(?=.{1,253}$)(\w[\w-]{0,62}\.)*(?!\d+\.?$)\w[\w-]{0,62}\.?", re.ASCII)
+
+
+def _bad(path: Path, cause: str, fix: str) -> ImexdError:
+    return ImexdError("bad-nodes-file", f"nodes file {path}: {cause}", fix)
+
+
+def parse(data: bytes, path: Path) -> dict[str, int]:
+    """Each node, in order and in its clean spelling, with its line number."""
+    nodes: dict[str, int] = {}
+    for number, line in content_lines(decode(data)):
+        node = clean_address(line) or (line.lower() if _HOST_NAME.fullmatch(line) else "")
+        if not node:
+            cause = f"line {number}, {one_line(line, 80)!r}, is not a usable address or host name"
+            raise _bad(path, cause, "write one IP address or host name a line")
+        if node in nodes:
+            raise _bad(path, f"line {number} repeats {node} of line {nodes[node]}", "remove one")
+        if len(nodes) == MAX_SLOTS:
+            cause = f"line {number} is past the limit of {MAX_SLOTS} nodes"
+            raise _bad(path, cause, "list only the nodes of this NVLink clique")
+        nodes[node] = number
+    if not nodes:
+        raise _bad(path, "it lists no node", "write one IP address or host name a line")
+    return nodes
+
+
+def find_self(nodes: dict[str, int], path: Path, pod_ip: str, hosts_file: Path) -> tuple[str, str]:
+    """This node's entry and its address."""
+    hosts = _read_hosts(hosts_file)
+    addresses = {node: hosts.get(node) or _resolve(node) for node in nodes}
+    local = [(node, at) for node in nodes for at in addresses[node] if _can_bind(at)]
+    # All of 127.0.0.0/8 can be bound, and so can any address under ip_nonlocal_bind.
+    found = dict(
+        [entry for entry in local if entry[1] == pod_ip]
+        or [entry for entry in local if _is_interface_address(entry[1])]
+        or ([] if pod_ip else local)
+    )
+    if len(found) > 1:
+        lines = listed([str(nodes[node]) for node in found])
+        raise _bad(path, f"lines {lines} are all this node", "keep one, or set POD_IP")
+    if not found:
+        numbers = list(nodes.values())
+        cause = f"this node ({pod_ip or socket.gethostname()}) is on none of its lines, "
+        cause += f"{numbers[0]} to {numbers[-1]}"
+        if unknown := [f"{node} (line {nodes[node]})" for node in nodes if not addresses[node]]:
+            cause += f"; no address is known for {listed(unknown)}"
+        raise _bad(path, cause, "add a line with this node's address")
+    return found.popitem()
+
+
+def _read_hosts(path: Path) -> dict[str, list[str]]:
+    hosts: dict[str, list[str]] = {}
+    with contextlib.suppress(OSError):
+        for _, line in content_lines(decode(path.read_bytes())):
+            address, *names = line.lower().split()
+            for name in names if clean_address(address) else []:
+                hosts.setdefault(name, []).append(clean_address(address))
+    return hosts
+
+
+def _resolve(node: str) -> list[str]:
+    if clean_address(node):
+        return [node]
+    try:
+        return [
+            str(found[4][0]) for found in socket.getaddrinfo(node, None, type=socket.SOCK_DGRAM)
+        ]
+    except (OSError, UnicodeError):
+        return []
+
+
+def _datagram_socket(address: str) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
+
+
+def _can_bind(address: str) -> bool:
+    with contextlib.suppress(OSError), _datagram_socket(address) as probe:
+        probe.bind((address, 0))
+        return True
+    return False
+
+
+def _is_interface_address(address: str) -> bool:
+    with contextlib.suppress(OSError), _datagram_socket(address) as probe:
+        probe.connect((address, 9))  # sends nothing: it only picks a source address
+        return bool(probe.getsockname()[0] == address)
+    return False

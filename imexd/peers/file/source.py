@@ -1,0 +1,80 @@
+"""The peer source for a given nodes file. It needs no cluster."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from imexd import files
+from imexd.peers.file import nodes_file
+from imexd.peers.model import GIVEN, Member, Roster, View, Wish
+from imexd.probe import signature
+from imexd.problem import ImexdError, Problem
+from imexd.records import Json
+from imexd.runtime import Worker
+from imexd.settings import Settings
+
+# Polled, because inotify misses changes on the shared file systems that such files live on.
+_POLL = 0.5
+_RETRY_BAD_FILE = 5  # a name may come to resolve, or an interface to be up
+
+
+def read_roster(path: Path, settings: Settings, clique: str) -> Roster:
+    fix = "write this clique's nodes there, one address a line, or set IMEXD_NODES_FILE"
+    nodes = nodes_file.parse(files.read_limited(path, nodes_file.LIMIT, "nodes file", fix), path)
+    own, address = nodes_file.find_self(nodes, path, settings.pod_ip, settings.hosts_file)
+    me = Member(list(nodes).index(own), own, address)
+    peers = tuple(Member(slot, node, node) for slot, node in enumerate(nodes) if node != own)
+    return Roster(clique, GIVEN, tuple(nodes), me, peers)
+
+
+class FilePeers:
+    def __init__(self, settings: Settings, path: Path, changed: Callable[[], None]) -> None:
+        self.view = View()
+        self.api_errors: Mapping[str, int] = {}
+        self._settings, self._path, self._changed = settings, path, changed
+        self._worker = Worker(self._poll, lambda: None, self._refuse)
+        self._clique = ""
+        self._last_seen = ""
+        self._retry_at: float | None = None
+
+    def join(self, wish: Wish) -> None:
+        self._clique = wish.clique
+        self._worker.start()
+
+    def prepare(self, *, has_fabric: bool) -> None:
+        """There is nothing to load."""
+
+    def publish(self, report: Json, *, serving: bool) -> None:
+        """There is nobody to tell."""
+
+    def announce(self, problem: Problem, *, warning: bool) -> None:
+        """There is nobody to tell."""
+
+    def close(self, within: float) -> None:
+        self._worker.stop(0)
+
+    def _poll(self) -> float:
+        before, self._last_seen = self._last_seen, signature(str(self._path))
+        if before not in ("", self._last_seen):
+            return _POLL  # it may be half written: read it once it holds still
+        roster = self.view.roster
+        retry = self._retry_at is not None and time.monotonic() >= self._retry_at
+        moved = roster and roster.clique != self._clique
+        if retry or moved or self._last_seen != self.view.given_signature:
+            try:
+                roster = read_roster(self._path, self._settings, self._clique)
+            except ImexdError as error:
+                self._refuse(error.problem)
+            else:
+                self.view, self._retry_at = View(roster, given_signature=self._last_seen), None
+                self._changed()
+        return _POLL
+
+    def _refuse(self, problem: Problem) -> None:
+        """A bad file leaves a running daemon with the nodes it has."""
+        roster = self.view.roster
+        if roster and roster.clique != self._clique:
+            roster = None
+        self.view = View(roster, problem, (problem,) if roster else (), self._last_seen)
+        self._retry_at = time.monotonic() + _RETRY_BAD_FILE
+        self._changed()

@@ -1,0 +1,1 @@
+"""Peers from imexd's own pods and Leases."""

@@ -1,0 +1,157 @@
+"""Pods and Leases, reduced to checked facts; and the annotations that imexd stores on them."""
+
+import hashlib
+import time
+from datetime import datetime
+from typing import NamedTuple
+
+from imexd.peers.model import CLIQUE_LABEL, IPS, NAMES, clean_address
+from imexd.records import Json, compact, field, versioned
+from imexd.settings import MAX_SLOTS
+from imexd.text import one_line
+
+FORMAT = 1
+SLOT_ANNOTATION = "imexd/slot"
+STATUS_ANNOTATION = "imexd/status"
+LEASE_ANNOTATION = "imexd/lease"
+_REFUSALS = ("no-free-slot", "terms-differ", "names-unsupported")
+
+
+class Claim(NamedTuple):
+    slot: int
+    slots: int
+    addressing: str
+    since: float
+
+    def annotation(self, clique: str) -> str:
+        fields = {"slot": self.slot, "slots": self.slots, "addressing": self.addressing}
+        return compact(
+            {"v": FORMAT, "clique": clique, **fields, "since_ms": round(self.since * 1000)}
+        )
+
+
+class Pod(NamedTuple):
+    name: str
+    uid: str
+    node: str
+    address: str
+    created: float
+    claim: Claim | None = None
+    deadline: float | None = None  # set once it is being deleted
+    finished: bool = False
+    lost: bool = False  # its node has stopped reporting
+    defect: str = ""  # why it cannot be a member
+    serving: bool | None = None
+    version: str = ""
+    nodes_digest: str = ""
+
+    def ended(self, now: float) -> bool:
+        return self.finished or (self.deadline is not None and self.deadline <= now)
+
+    @property
+    def recency(self) -> tuple[float, bool, str]:
+        # Creation times are whole seconds, so a quick replacement can tie.
+        return self.created, self.deadline is None, self.uid
+
+
+class Lease(NamedTuple):
+    slot: int
+    holder: str
+    address: str = ""
+    pod_uid: str = ""
+    acquired: float = 0
+    version: str = ""  # empty for one that was deleted and is only remembered
+
+
+def timestamp(text: str) -> float | None:
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def annotation(resource: Json, key: str) -> str:
+    return field(resource, ("metadata", "annotations", key), "")
+
+
+def parse_claim(text: str) -> Claim | None:
+    record = versioned(text, FORMAT)
+    slot, slots = field(record, "slot", -1), field(record, "slots", 0)
+    addressing, since = field(record, "addressing", ""), field(record, "since_ms", -1)
+    if 0 <= slot < slots <= MAX_SLOTS and addressing in (NAMES, IPS) and 0 <= since < 2**53:
+        return Claim(slot, slots, addressing, since / 1000)
+    return None
+
+
+def parse_pod(pod: Json) -> Pod:
+    given_address, given_claim = field(pod, "status.podIP", ""), annotation(pod, SLOT_ANNOTATION)
+    clique = field(pod, ("metadata", "labels", CLIQUE_LABEL), "")
+    if field(versioned(given_claim, FORMAT), "clique", clique) != clique:
+        given_claim = ""  # made in the clique that the pod has just left
+    address, claim = clean_address(given_address), parse_claim(given_claim)
+    report = versioned(annotation(pod, STATUS_ANNOTATION), FORMAT)
+    defect = ""
+    if given_claim and not claim:
+        defect = f"its {SLOT_ANNOTATION} annotation is unreadable: {one_line(given_claim, 60)!r}"
+    elif given_address and not address:
+        defect = f"its address {one_line(given_address, 60)!r} is unusable"
+    elif not claim and field(report, "reason.code", "") in _REFUSALS:
+        defect = f"it says: {one_line(field(report, 'reason.cause', ''), 200)}"
+    serving = field(report, "daemon", "") == "READY" if report else None
+    unready = any(
+        field(condition, "type", "") == "Ready" and field(condition, "status", "") != "True"
+        for condition in field(pod, "status.conditions", [])
+    )
+    return Pod(
+        field(pod, "metadata.name", ""),
+        field(pod, "metadata.uid", ""),
+        field(pod, "spec.nodeName", ""),
+        address,
+        timestamp(field(pod, "metadata.creationTimestamp", "")) or 0,
+        claim,
+        timestamp(field(pod, "metadata.deletionTimestamp", "")),
+        field(pod, "status.phase", "") in ("Failed", "Succeeded"),
+        unready and bool(serving),
+        defect,
+        serving,
+        one_line(field(report, "version", ""), 40),
+        one_line(field(report, "nodes_digest", ""), 16),
+    )
+
+
+def parse_lease(lease: Json) -> Lease:
+    name, slot = field(lease, "metadata.name", "").rpartition("-")[::2]
+    record = versioned(annotation(lease, LEASE_ANNOTATION), FORMAT)
+    # One that lost its labels is hidden from watches: let it look outdated, so it is rewritten.
+    labelled = field(lease, ("metadata", "labels", CLIQUE_LABEL), "")
+    return Lease(
+        int(slot) if name.startswith("imexd-") and slot.isdecimal() else -1,
+        field(lease, "spec.holderIdentity", ""),
+        clean_address(field(record, "address", "")),
+        field(record, "pod_uid", "") if labelled else "",
+        timestamp(field(lease, "spec.acquireTime", "")) or 0,
+        field(lease, "metadata.resourceVersion", ""),
+    )
+
+
+def lease_body(lease: Lease, metadata: Json) -> Json:
+    record = {"v": FORMAT, "address": lease.address, "pod_uid": lease.pod_uid}
+    metadata = {**metadata, "annotations": {LEASE_ANNOTATION: compact(record)}}
+    if lease.version:
+        metadata["resourceVersion"] = lease.version
+    acquired = time.strftime("%Y-%m-%dT%H:%M:%S.000000Z", time.gmtime(lease.acquired))
+    return {
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": metadata,
+        "spec": {"holderIdentity": lease.holder, "acquireTime": acquired},
+    }
+
+
+def slot_name_prefix(domain: str, clique: str) -> str:
+    """Differs between cliques, so that a reused address cannot lead into the wrong one."""
+    return "imexd-" + hashlib.sha256(f"{domain}/{clique}".encode()).hexdigest()[:12]
+
+
+def slot_name(prefix: str, slot: int) -> str:
+    return f"{prefix}-{slot:04d}"

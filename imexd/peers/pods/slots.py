@@ -1,0 +1,275 @@
+"""Who gets which slot among pods: a pure function from what is seen to the next write.
+
+A node first holds a slot's Lease, which is atomic, and then claims the slot on its own pod.
+Claims decide membership. Leases remember a node's slot and address while it has no pod.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from imexd.peers.model import IPS, NAMES, Member, Roster, View, Wish, names_unsupported
+from imexd.peers.pods.objects import Claim, Lease, Pod, slot_name
+from imexd.problem import Problem
+from imexd.text import listed
+
+_CLAIMING = Problem("joining", "claiming a slot")
+
+
+class Seeker(NamedTuple):
+    node: str
+    pod_uid: str
+    address: str  # POD_IP, which can be known before the pod's status shows it
+    slots: int
+    addressing: str  # as set, so possibly "auto"
+    prefix: str
+    wish: Wish
+
+
+class SetClaim(NamedTuple):
+    claim: Claim | None
+
+
+class Plan(NamedTuple):
+    view: View
+    write: SetClaim | Lease | None = None
+
+
+class _Terms(NamedTuple):
+    slots: int
+    addressing: str
+
+    def __str__(self) -> str:
+        return f"{self.slots} slots addressed by {self.addressing}"
+
+
+class _Census:
+    """The claims that stand. Every node that sees the same pods comes to the same result."""
+
+    def __init__(self, live: list[Pod]) -> None:
+        self.live = live
+        # A node's older pod speaks for it until the newer one has made its claim.
+        by_age = sorted(live, key=lambda pod: pod.recency)
+        speaking = {pod.node: (pod.claim, pod) for pod in by_age if pod.claim}
+        claims = sorted(speaking.values(), key=lambda each: (each[0].since, each[1].node))
+        # The terms most members share; on a tie, those of the oldest claim.
+        votes = Counter(_Terms(claim.slots, claim.addressing) for claim, _ in claims)
+        self.terms = votes.most_common(1)[0][0] if votes else None
+        self.holders: dict[int, Pod] = {}
+        self.misfits = {pod.node: pod.defect for pod in by_age if pod.defect}
+        for claim, pod in claims:
+            if (theirs := _Terms(claim.slots, claim.addressing)) != self.terms:
+                self.misfits[pod.node] = f"it has {theirs}, and the clique has {self.terms}"
+            elif (first := self.holders.setdefault(claim.slot, pod)) is not pod:
+                self.misfits[pod.node] = f"it claims slot {claim.slot}, which {first.node} holds"
+        self.slot_of = {pod.node: slot for slot, pod in self.holders.items()}
+
+    def members(self, own_address: str) -> list[Member]:
+        by_address: dict[str, Member] = {}
+        for slot, pod in sorted(self.holders.items(), key=lambda e: e[1].recency, reverse=True):
+            if pod.address in by_address:  # a dead node's pod lingers, and its address is reused
+                newer = by_address[pod.address].node
+                self.misfits[pod.node] = f"its address {pod.address} now belongs to {newer}"
+            elif _loopback(pod.address) and not _loopback(own_address):
+                self.misfits[pod.node] = f"its address {pod.address} is a loopback address"
+            elif pod.address:
+                said = pod.serving, pod.version, pod.nodes_digest
+                by_address[pod.address] = Member(slot, pod.node, pod.address, *said)
+        return sorted(by_address.values())
+
+    def warnings(self, own_node: str) -> tuple[Problem, ...]:
+        fix = "run `imexd status` in its pod; give it the settings of the others, or delete it"
+        return tuple(
+            Problem("misfit", f"node {node} is left out: {why}", fix)
+            for node, why in sorted(self.misfits.items())
+            if node != own_node
+        )
+
+
+def plan(
+    me: Seeker, pods: Iterable[Pod], leases: Mapping[int, Lease], held: Roster | None, now: float
+) -> Plan:
+    """`held` is the roster of the last plan: what a running IMEX may rely on."""
+    live = [pod for pod in pods if pod.node and not pod.ended(now)]
+    mine = next((pod for pod in live if pod.uid == me.pod_uid), None)
+    others = [pod for pod in live if pod.node != me.node]
+    newest = max((pod.recency for pod in live if pod.node == me.node), default=None)
+    if not mine or mine.deadline is not None or mine.recency != newest:
+        return _leaving(others, held)
+
+    claim = _own_claim(me, mine, held)
+    census = _Census([*others, mine._replace(claim=claim)])
+    if claim and me.node in census.slot_of:
+        return _as_member(me, mine, claim, census, leases, held, now)
+    earlier = [pod.claim.slot for pod in live if pod.node == me.node and pod.claim]
+    seeking = _seek(me, mine, _Census(others), leases, earlier, now)
+    # A claim that lost must not stand while its owner looks for another slot.
+    return seeking._replace(write=SetClaim(None)) if mine.claim else seeking
+
+
+def _loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
+def _leaving(others: list[Pod], held: Roster | None) -> Plan:
+    """This pod is on its way out. It writes nothing, and keeps what it has unless that is taken."""
+    taken = held and held.me.slot in _Census(others).holders
+    wait = Problem(
+        "pod-superseded",
+        "this pod is being deleted, or a newer one is on the same node",
+        "delete this pod if it stays",
+    )
+    return Plan(View(None if taken else held, wait))
+
+
+def _own_claim(me: Seeker, mine: Pod, held: Roster | None) -> Claim | None:
+    if held:  # an edited annotation must not move a running daemon
+        return Claim(held.me.slot, me.slots, held.addressing, held.since)
+    if mine.claim and not _misfit(me, _Terms(mine.claim.slots, mine.claim.addressing)):
+        return mine.claim
+    return None
+
+
+def _misfit(me: Seeker, terms: _Terms) -> Problem | None:
+    if terms.slots != me.slots or me.addressing not in ("auto", terms.addressing):
+        return Problem(
+            "terms-differ",
+            f"the clique has {terms}, and this node is set to {_Terms(me.slots, me.addressing)}",
+            "give it the same MAX_NODES_PER_IMEX_DOMAIN and IMEXD_ADDRESSING, "
+            "or drain the rack and replace all of its pods",
+        )
+    if terms.addressing == NAMES and me.wish.names_work is False:
+        return names_unsupported("the clique is addressed by names")
+    return None
+
+
+def _seek(
+    me: Seeker,
+    mine: Pod,
+    census: _Census,
+    leases: Mapping[int, Lease],
+    earlier: list[int],
+    now: float,
+) -> Plan:
+    by_version = NAMES if me.wish.names_work else IPS
+    terms = census.terms or _Terms(
+        me.slots, by_version if me.addressing == "auto" else me.addressing
+    )
+    if problem := _misfit(me, terms):
+        return Plan(View(wait=problem))
+    slot = _choose_slot(me, census, leases, earlier)
+    if slot is None:
+        return Plan(View(wait=_no_free_slot(me, census, leases)))
+    claim = SetClaim(Claim(slot, *terms, round(now, 3)))
+    # With a Lease that is the node's already, the claim can go first: peers are waiting for it.
+    # Not with addresses: should the pod end now, its line would fall back to the Lease's old one.
+    known = leases.get(slot)
+    ours = known and known.holder == me.node and known.version and terms.addressing == NAMES
+    lease = None if ours else _lease_write(me, mine, slot, leases, now)
+    return Plan(View(wait=_CLAIMING), lease or claim)
+
+
+def _choose_slot(
+    me: Seeker, census: _Census, leases: Mapping[int, Lease], earlier: list[int]
+) -> int | None:
+    present = {pod.node for pod in census.live}
+
+    def rank(slot: int) -> tuple[int, float] | None:
+        lease = leases.get(slot)
+        if lease and lease.holder == me.node:
+            return (0 if slot in earlier else 1), -lease.acquired
+        if not lease or not lease.holder or census.slot_of.get(lease.holder, slot) != slot:
+            return (0 if slot in earlier else 2), 0
+        return None if lease.holder in present else (3, 0)
+
+    def preference(slot: int) -> bytes:
+        # Each node has an order of its own, so nodes that start together seldom collide.
+        return (
+            b"" if slot == me.wish.tray else hashlib.sha256(f"{me.node}/{slot}".encode()).digest()
+        )
+
+    ranked = [(rank(slot), slot) for slot in range(me.slots) if slot not in census.holders]
+    choices = [(order, preference(slot), slot) for order, slot in ranked if order]
+    return min(choices)[2] if choices else None
+
+
+def _no_free_slot(me: Seeker, census: _Census, leases: Mapping[int, Lease]) -> Problem:
+    by_node = {pod.node: pod for pod in census.live}
+    holders = {slot: by_node[at.holder] for slot, at in leases.items() if at.holder in by_node}
+    holders |= census.holders
+    suspects = (
+        [slot for slot, pod in holders.items() if pod.deadline is not None or pod.lost]
+        or [slot for slot in holders if slot == me.wish.tray]
+        or list(holders)
+    )
+    named = [f"{holders[n].node} holds slot {n} (pod {holders[n].name})" for n in sorted(suspects)]
+    pod = holders[suspects[0]].name if len(suspects) == 1 else "POD"
+    return Problem(
+        "no-free-slot",
+        f"all {me.slots} slots are taken: {listed(named)}",
+        f"if that node is gone, run `kubectl delete pod {pod} --force` or delete its Node; "
+        "if the clique really is larger, raise MAX_NODES_PER_IMEX_DOMAIN on all of it",
+    )
+
+
+def _lease_write(
+    me: Seeker, mine: Pod, slot: int, leases: Mapping[int, Lease], now: float
+) -> Lease | None:
+    known = leases.get(slot, Lease(slot, ""))
+    address = me.address or mine.address or known.address
+    wanted = known._replace(holder=me.node, address=address, pod_uid=me.pod_uid)
+    return None if wanted == known and known.version else wanted._replace(acquired=now)
+
+
+def _as_member(
+    me: Seeker,
+    mine: Pod,
+    claim: Claim,
+    census: _Census,
+    leases: Mapping[int, Lease],
+    held: Roster | None,
+    now: float,
+) -> Plan:
+    # Slots that only a Lease speaks for. A deleted one is put back, so its node keeps the slot.
+    absent = [
+        lease
+        for slot, lease in sorted(leases.items())
+        if 0 <= slot < me.slots and slot not in census.holders
+        if lease.holder and lease.holder not in census.slot_of
+    ]
+    write = (
+        SetClaim(claim)
+        if mine.claim != claim
+        else _lease_write(me, mine, claim.slot, leases, now)
+        or next((lease for lease in absent if not lease.version), None)
+    )
+    members = census.members(mine.address)
+    myself = next((member for member in members if member.node == me.node), None)
+    warnings = census.warnings(me.node)
+    if not myself or me.address not in ("", myself.address):
+        why = census.misfits.get(me.node, "its status does not show its address yet")
+        wait = Problem("no-address", f"this pod is left out: {why}", "check its status.podIP")
+        return Plan(View(held, wait, (*warnings, wait) if held else warnings), write)
+    if claim.addressing == NAMES:
+        nodes = tuple(slot_name(me.prefix, slot) for slot in range(me.slots))
+    else:
+        # A node without an address of its own keeps its line, so its return restarts nobody.
+        nodes = _address_lines(members, [*absent, *_holders_leases(census, leases)])
+    peers = tuple(member for member in members if member is not myself)
+    roster = Roster(me.wish.clique, claim.addressing, nodes, myself, peers, claim.since)
+    return Plan(View(roster, warnings=warnings), write)
+
+
+def _holders_leases(census: _Census, leases: Mapping[int, Lease]) -> list[Lease]:
+    return [leases[slot] for slot in sorted(census.holders) if slot in leases]
+
+
+def _address_lines(members: list[Member], remembered: list[Lease]) -> tuple[str, ...]:
+    lines = {member.slot: member.address for member in members}
+    used = {"", *lines.values()}
+    for lease in remembered:
+        if lease.slot not in lines and lease.address not in used:
+            lines[lease.slot] = lease.address
+            used.add(lease.address)
+    return tuple(address for _, address in sorted(lines.items()))

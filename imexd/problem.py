@@ -1,0 +1,38 @@
+"""The one shape in which imexd says that something is wrong."""
+
+from dataclasses import dataclass
+
+from imexd.text import one_line
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str  # a stable name, listed in docs/troubleshooting.md
+    cause: str
+    fix: str = ""
+
+    def __post_init__(self) -> None:
+        # Causes quote pods and tools, and end up in line-based files and on terminals.
+        object.__setattr__(self, "cause", one_line(self.cause, 900).rstrip("."))
+        object.__setattr__(self, "fix", one_line(self.fix, 600).rstrip("."))
+
+    def __str__(self) -> str:
+        return f"{self.cause}. Fix: {self.fix}" if self.fix else self.cause
+
+    def as_json(self) -> dict[str, str]:
+        return {"code": self.code, "cause": self.cause, "fix": self.fix}
+
+
+class ImexdError(Exception):
+    exit_status = 1
+
+    def __init__(self, code: str, cause: str, fix: str) -> None:
+        self.problem = Problem(code, cause, fix)
+        super().__init__(str(self.problem))
+
+
+class SettingError(ImexdError):
+    exit_status = 2
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__("bad-setting", cause, fix)

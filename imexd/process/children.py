@@ -1,0 +1,122 @@
+"""One reaper owns every child, so imexd is right as PID 1 and never loses an exit status."""
+
+import contextlib
+import os
+import signal
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+
+from imexd.files import MIB
+from imexd.problem import ImexdError
+from imexd.process.spawn import Child
+
+# A call on a sick GPU can survive SIGKILL. With this many stuck, no more are made.
+MOST_STUCK_CALLS = 2
+
+
+class Result(NamedTuple):
+    status: int | None  # None: it timed out
+    output: bytes
+
+
+class Children:
+    def __init__(self, driver_root: Path | None) -> None:
+        self._driver_root = driver_root
+        self._living: dict[int, tuple[Child, anyio.Event]] = {}
+        self._abandoned: list[Child] = []
+
+    def spawn(self, name: str, *arguments: str) -> Child:
+        return self.adopt(Child(name, list(arguments), self._driver_root))
+
+    def adopt(self, child: Child) -> Child:
+        self._living[child.pid] = child, anyio.Event()
+        return child
+
+    async def follow(self, child: Child, consume: Callable[[bytes], None]) -> int:
+        """Pass the child's output to `consume` until it exits, and return its status."""
+
+        async def pump() -> None:
+            while True:
+                await anyio.wait_readable(child.output)
+                if (chunk := child.read()) == b"":
+                    return
+                consume(chunk or b"")
+
+        try:
+            if child.status is None:
+                _, ended = self._living[child.pid]
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(pump)
+                    await ended.wait()
+                    tasks.cancel_scope.cancel()
+            # One read takes all that a pipe holds. An orphan may keep it open, so wait for no end.
+            consume(child.read() or b"")
+        finally:
+            os.close(child.output)
+        assert child.status is not None
+        return child.status
+
+    async def run(self, name: str, *arguments: str, within: float, limit: int = MIB) -> Result:
+        self._abandoned = [child for child in self._abandoned if child.status is None]
+        if sum(child.name == name for child in self._abandoned) >= MOST_STUCK_CALLS:
+            raise ImexdError(
+                "stuck-calls",
+                f"{MOST_STUCK_CALLS} earlier calls of {name} hang and cannot be killed",
+                "look for Xid errors in dmesg; the node probably needs a GPU reset or a reboot",
+            )
+        return await self.collect(self.spawn(name, *arguments), within=within, limit=limit)
+
+    async def collect(self, child: Child, *, within: float, limit: int) -> Result:
+        output = bytearray()
+        with anyio.move_on_after(within) as scope:
+
+            def keep(chunk: bytes) -> None:
+                output.extend(chunk)
+                if len(output) > limit:
+                    scope.cancel()
+
+            try:
+                await self.follow(child, keep)
+            finally:
+                if child.status is None:
+                    child.send(signal.SIGKILL)
+                    self._abandoned.append(child)
+        if len(output) > limit:
+            raise ImexdError(
+                "too-large",
+                f"{child.name} printed more than the limit of {limit // MIB} MiB",
+                "run it by hand to see what it prints",
+            )
+        return Result(None if scope.cancelled_caught else child.status, bytes(output))
+
+    def reap(self) -> None:
+        # Only PID 1 inherits orphans. Otherwise leave alone what a kubeconfig plugin started.
+        for target in [-1] if os.getpid() == 1 else list(self._living):
+            with contextlib.suppress(ChildProcessError):
+                while (ended := os.waitpid(target, os.WNOHANG))[0]:
+                    if living := self._living.pop(ended[0], None):
+                        living[0].reaped(ended[1])
+                        living[1].set()
+
+
+@contextlib.asynccontextmanager
+async def open_children(driver_root: Path | None, *early: Child) -> AsyncIterator[Children]:
+    children = Children(driver_root)
+    for child in early:
+        children.adopt(child)
+
+    async def reap_on(signals: AsyncIterator[signal.Signals]) -> None:
+        children.reap()
+        async for _ in signals:
+            children.reap()
+
+    with anyio.open_signal_receiver(signal.SIGCHLD) as signals:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(reap_on, signals)
+            try:
+                yield children
+            finally:
+                tasks.cancel_scope.cancel()

@@ -1,0 +1,1 @@
+"""The typed status, below all that read or write it."""

@@ -1,0 +1,50 @@
+"""The part of the status that goes on the pod. Small, and the same for as long as the node is."""
+
+import itertools
+import re
+from collections.abc import Container
+
+from imexd.records import Json, field
+from imexd.settings import MAX_SLOTS
+
+# `imexd domain` meets an outage itself, and works the rest out for the whole clique.
+_SEEN_FROM_OUTSIDE = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
+
+
+def from_status(status: Json, unsettled: Container[int]) -> Json:
+    """Links to `unsettled` slots are left out: a reader would take any gap for a fault."""
+    slots: dict[str, list[int]] = {}
+    for peer in status["peers"]:
+        if peer["link"] != "unknown" and peer["slot"] not in unsettled:
+            slots.setdefault(peer["link"], []).append(peer["slot"])
+    daemon = status["daemon"]
+    return {
+        **{key: status[key] for key in ("phase", "ready", "reason", "slot")},
+        "warnings": [
+            warning
+            for warning in status["warnings"]
+            if not warning["code"].startswith(_SEEN_FROM_OUTSIDE)
+        ],
+        "daemon": daemon["state"],
+        "version": daemon["version"],
+        "nodes_digest": daemon["nodes_digest"],
+        "restarts": sum(daemon["restarts"].values()),
+        "links": {link: _ranges(members) for link, members in slots.items()},
+    }
+
+
+def links_of(report: Json | None) -> dict[int, str]:
+    links: dict[int, str] = {}
+    for link in field(report, "links", {}):
+        for first, last in re.findall(
+            r"(\d{1,4})(?:-(\d{1,4}))?", field(report, ("links", link), "")
+        ):
+            links |= dict.fromkeys(range(int(first), min(int(last or first) + 1, MAX_SLOTS)), link)
+    return links
+
+
+def _ranges(slots: list[int]) -> str:
+    """[0, 1, 2, 5] is "0-2,5"."""
+    runs = itertools.groupby(enumerate(sorted(slots)), lambda pair: pair[1] - pair[0])
+    spans = [[slot for _, slot in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)

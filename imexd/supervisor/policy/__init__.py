@@ -1,0 +1,1 @@
+"""What imexd knows and what should be. No I/O, and no clock."""

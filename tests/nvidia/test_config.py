@@ -1,0 +1,90 @@
+from pathlib import Path
+
+import pytest
+
+from imexd import settings
+from imexd.nvidia.imex import config
+from imexd.problem import ImexdError, SettingError
+
+
+def load(tmp_path, text, **environ):
+    (tmp_path / "config.cfg").write_text(text)
+    paths = {"IMEXD_CONFIG": str(tmp_path / "config.cfg"), "IMEXD_STATE_DIR": str(tmp_path)}
+    return config.load(settings.load(paths | {"IMEXD_PEERS": "pods"} | environ))
+
+
+def test_overrides_beat_the_file_and_supervision_beats_both(tmp_path):
+    text = (
+        "LOG_LEVEL=1\nFUTURE_KEY='a=b' # why\nDAEMONIZE=1\nIMEX_CMD_BIND_INTERFACE_IP=127.0.0.1\n"
+    )
+    rendered = load(tmp_path, text, IMEXD_SET_LOG_LEVEL="2").render("fd00::1").splitlines()
+
+    wanted = {"LOG_LEVEL=2", "FUTURE_KEY=a=b", "DAEMONIZE=0", "IMEX_CMD_BIND_INTERFACE_IP=fd00::1"}
+    assert wanted <= set(rendered)
+    assert len({line.partition("=")[0] for line in rendered}) == len(rendered)
+
+
+def test_the_nodes_file_is_the_setting_else_what_the_config_names(tmp_path):
+    text = "IMEX_NODE_CONFIG_FILE=/somewhere/nodes"
+    assert load(tmp_path, text).nodes_file == Path("/somewhere/nodes")
+    assert load(tmp_path, text, IMEXD_NODES_FILE="/else").nodes_file == Path("/else")
+
+
+def test_an_absent_default_config_means_built_in_values_and_makes_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "DEFAULT_PATH", tmp_path / "nvidia-imex/config.cfg")
+    loaded = config.load(settings.load({"IMEXD_PEERS": "pods"}))
+
+    assert (loaded.server_port, loaded.nodes_file) == (
+        50000,
+        tmp_path / "nvidia-imex/nodes_config.cfg",
+    )
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("A=1\n\nnonsense\n", "line 3, 'nonsense'"),
+        ("A={{ .NewField }}", "line 1"),
+        ("SERVER_PORT=70000", "SERVER_PORT=70000 is not a port"),
+        ("SERVER_PORT=50005", "are the same"),
+        ("#" * (config.LIMIT + 1), "over the limit of 1 MiB"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_config_is_named_with_its_line(tmp_path, text, words):
+    with pytest.raises(ImexdError, match=words):
+        load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"DAEMONIZE": "1"},
+        {"IMEX_CMD_ENABLED": "0"},
+        {"LOG_FILE_NAME": "/tmp/log"},
+        {"IMEX_NODE_CONFIG_FILE": "/x"},
+        {"IMEX_CMD_BIND_INTERFACE_IP": "127.0.0.1"},
+        {"IMEX_CMD_PORT": ""},
+    ],
+)
+def test_an_override_that_would_break_supervision_is_refused(override):
+    config.check_overrides({"DAEMONIZE": "0", "ANY_OTHER_KEY": "1"})
+    with pytest.raises(SettingError, match=next(iter(override))):
+        config.check_overrides(override)
+
+
+def test_tls_files_can_be_named_through_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY_PATH", "/tls/key")
+    text = "IMEX_ENABLE_AUTH_ENCRYPTION=1\nIMEX_SERVER_KEY=KEY_PATH\nIMEX_AUTH_SOURCE="
+
+    assert load(tmp_path, text + "ENV_PATH").tls_files() == ["/tls/key"]
+    assert load(tmp_path, text + "ENV_VAL").tls_files() == []
+
+
+def test_nvidias_own_config_is_read(tmp_path, samples):
+    loaded = load(tmp_path, (samples / "imex/config-near-default.cfg").read_text())
+    assert (loaded.command_port, loaded.values["IMEX_NODE_DISCONNECTED_GRACE_TIME"]) == (
+        50005,
+        "-1",
+    )

@@ -1,0 +1,50 @@
+import json
+
+import pytest
+
+from imexd.nvidia.imex import ctl, links
+from imexd.nvidia.imex.links import Link, Sighting
+from imexd.nvidia.imex.log import DaemonLog
+from imexd.peers.model import Member
+
+
+@pytest.mark.parametrize(
+    ("seen", "says", "link"),
+    [
+        (Sighting("CONNECTED", "READY"), (True,), Link.CONNECTED),
+        (Sighting("CONNECTED", "UNAVAILABLE"), (True,), Link.CONNECTED),  # port 50005 is blocked
+        (Sighting("CONNECTED", "UNAVAILABLE"), (False,), Link.DOWN),
+        (Sighting("NEVER_CONNECTED", "UNAVAILABLE"), (), Link.DOWN),
+        (Sighting("NEVER_CONNECTED", "UNAVAILABLE"), (True,), Link.UNREACHABLE),
+        (Sighting("SOME_NEW_WORD", "READY"), (), Link.UNREACHABLE),
+        (Sighting("SOME_NEW_WORD", "READY", "570.1"), (), Link.VERSION),
+        (Sighting("INVALID"), (True, "570.1"), Link.VERSION),
+        (Sighting("SOME_NEW_WORD", "READY", other_nodes=True), (), Link.NODES_FILE),
+        (Sighting("INVALID"), (True, "580.1", "theirs"), Link.NODES_FILE),
+        (None, (True,), Link.UNKNOWN),
+    ],
+)
+def test_links_are_told_apart_without_relying_on_undocumented_words(seen, says, link):
+    assert links.classify(Member(1, "b", "127.1.1.1", *says), seen, "580.1", "ours") is link
+
+
+def test_a_peer_whose_row_names_other_hosts_holds_another_file():
+    def node(*hosts):
+        cells = {str(n): {"host": host, "status": "INVALID"} for n, host in enumerate(hosts)}
+        return {"status": "READY", "connections": cells}
+
+    nodes = {"2": node("a", "c", "b"), "0": node("a", "b", "c"), "1": node("a", "b", "c")}
+    sightings = links.parse(b"WARNING: x\n" + json.dumps({"nodes": nodes}).encode(), 0)
+    assert [sightings[n].other_nodes for n in range(3)] == [False, False, True]
+
+
+def test_real_captures_are_read(samples):
+    matrix = (samples / "imex/ctl-N-j-580-degraded-abridged.json").read_bytes()
+    assert links.parse(matrix, 3) == {
+        1: Sighting("CONNECTED", "READY", "580.30"),
+        6: Sighting("CONNECTED"),
+    }
+    assert ctl.interpret(0, (samples / "imex/ctl-q-570-ready.txt").read_bytes()).state == "READY"
+    log = DaemonLog()
+    log.feed((samples / "imex/daemon-570-start-1-node.log").read_bytes())
+    assert (log.version, log.errors) == ("570.124.06", [])

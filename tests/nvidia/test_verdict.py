@@ -1,0 +1,130 @@
+import json
+
+import pytest
+
+from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.verdict import Verdict, judge
+from imexd.sim.nvidia_smi import report
+
+UUID = "0badcafe-0001-4002-8003-00000000beef"
+CLIQUE, ZERO = f"{UUID}.0", "00000000-0000-0000-0000-000000000000"
+FORMATS = {"text": ["-q"], "xml": ["-q", "-x"], "csv": ["--format=csv"]}
+SAVED_AS = {
+    "clean": str.encode,
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "prompt": lambda text: (
+        f"root@tray:~# nvidia-smi --query-gpu=fabric.state\n{text}root@tray:~# ".encode()
+    ),
+    "indented": lambda text: "".join(f"    {line}\n" for line in text.splitlines()).encode(),
+    "quoted": lambda text: "".join(f"> {line}\n" for line in text.splitlines()).encode(),
+    "fenced": lambda text: f"```\n{text}```\n".encode(),
+    "double-spaced": lambda text: text.replace("\n", "\n\n").encode(),
+    "no-final-newline": lambda text: text.rstrip().encode(),
+}
+
+
+def output(mode, form="text", clique=CLIQUE):
+    return report(FORMATS[form], mode, clique, "580.95.05", "7")
+
+
+def rows(*fabrics):
+    return "\n".join(
+        ["fabric.state, fabric.status, fabric.cliqueId, fabric.clusterUuid", *fabrics]
+    ).encode()
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    ("mode", "verdict"),
+    [
+        ("fabric", "fabric"),
+        ("degraded", "fabric"),
+        ("no-fabric", "no-fabric"),
+        ("absent", "no-fabric"),
+        ("in-progress", "pending"),
+        ("failed", "error"),
+        ("lost", "error"),
+    ],
+)
+def test_every_format_gives_the_verdict_however_it_was_saved(form, mode, verdict):
+    for name, save in SAVED_AS.items():
+        reading = judge(save(output(mode, form)))
+        wanted = (verdict, CLIQUE if verdict == "fabric" else None, 4)
+        assert (reading.verdict, reading.clique, len(reading.gpus)) == wanted, name
+
+
+@pytest.mark.parametrize("form", ["text", "xml"])
+@pytest.mark.parametrize("mode", ["fabric", "no-fabric", "absent"])
+def test_output_cut_off_anywhere_is_an_error(form, mode):
+    whole = output(mode, form)
+    end = whole.rindex("Processes" if form == "text" else ">")
+    assert {judge(whole[:size].encode()).verdict for size in range(end)} == {Verdict.ERROR}
+
+
+def test_a_cut_off_row_or_excerpt_is_never_no_fabric():
+    row = f"Completed, Success, 0, {UUID}"
+    assert {judge(rows(row[:size])).verdict for size in range(len(row))} == {Verdict.ERROR}
+    excerpt = f"Fabric\n State : Completed\n Status : Success\n CliqueId : 0\n ClusterUUID : {UUID}"
+    assert {judge(excerpt[:size].encode()).verdict for size in range(len(excerpt))} == {
+        Verdict.ERROR
+    }
+    assert judge(excerpt.encode()).clique == CLIQUE
+
+
+@pytest.mark.parametrize(
+    ("fabrics", "verdict"),
+    [
+        ([f"Completed, Success, 1, {UUID}", f"Completed, Success, 2, {UUID}"], "error"),
+        ([f"Completed, Success, 1, {UUID}", f"Completed, Success, 0, {ZERO}"], "error"),
+        ([f"Completed, Success, 1, {UUID}", "[N/A], [N/A], [N/A], [N/A]"], "fabric"),
+        ([f"Completed, Success, 1, {UUID}", "In Progress, [N/A], [N/A], [N/A]"], "pending"),
+        ([f"Completed, Success, 1, {UUID}", f"Completed, Success, 1, {UUID.upper()}"], "fabric"),
+        ([f"Completed, Success, [N/A], {UUID}"], "error"),
+        (["[GPU requires reset], [N/A], [N/A], [N/A]"], "error"),
+    ],
+)
+def test_the_gpus_of_a_node_must_agree(fabrics, verdict):
+    assert judge(rows(*fabrics)).verdict == verdict
+
+
+def test_old_drivers_print_less_and_have_no_fabric():
+    head = "Attached GPUs : 1\nGPU 00000000:01:00.0\n    Addressing Mode : Unknown Error\n"
+    for block in ("", "    Fabric\n        State : Completed\n        Status : Success\n"):
+        assert judge(f"{head}{block}    Processes : None\n".encode()).verdict == "no-fabric"
+
+
+def test_an_error_for_one_gpu_outweighs_the_report_on_the_others():
+    lost = "Unable to determine the device handle for GPU3: Unknown Error\n"
+    assert "GPU3" in judge((lost + output("fabric")).encode()).finding.cause
+
+
+def test_a_process_name_cannot_spoil_the_xml_and_entities_are_not_expanded():
+    xml = output("fabric", "xml")
+    assert judge(xml.replace("<processes>", "<processes>a & <b \x01").encode()).clique == CLIQUE
+    bomb = '<!DOCTYPE x [<!ENTITY a "Completed">]>' + xml.replace("Completed", "&a;")
+    assert judge(bomb.encode()).verdict == "error"
+
+
+@pytest.mark.parametrize("form", ["text", "xml"])
+def test_tray_driver_and_health_are_read(form):
+    reading = judge(output("degraded", form).encode())
+    assert (reading.tray, reading.driver, bool(reading.degraded)) == (7, "580.95.05", True)
+    assert not judge(output("fabric", form).encode()).degraded
+
+
+def test_only_two_agreeing_readings_in_a_row_move_a_node():
+    here, there = (judge(output("fabric", clique=f"{UUID}.{n}").encode()) for n in (1, 2))
+    standing = Standing().after(here)
+    for reading in (there, here, there, judge(b""), there, judge(output("absent").encode()), there):
+        standing = standing.after(reading)
+        assert standing.clique == here.clique
+    assert standing.after(there).clique == there.clique
+
+
+def test_real_captures_get_their_verdict_however_they_were_saved(samples):
+    for name, wanted in json.loads((samples / "smi/expected.json").read_text()).items():
+        for how, save in SAVED_AS.items():
+            found = judge(save((samples / "smi" / name).read_text())).as_json()
+            assert {key: found[key] for key in wanted} == wanted, (name, how)

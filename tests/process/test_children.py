@@ -1,0 +1,77 @@
+import os
+import signal
+
+import anyio
+import pytest
+
+from imexd import files
+from imexd.nvidia import tools
+from imexd.pacing import Backoff
+from imexd.problem import ImexdError
+from imexd.process.children import open_children
+from imexd.process.spawn import Child
+
+
+@pytest.mark.asyncio
+async def test_no_exit_status_or_output_is_lost_among_many_children():
+    results = {}
+    async with open_children(None) as children, anyio.create_task_group() as tasks:
+
+        async def run(number):
+            results[number] = await children.run(
+                "sh", "-c", f"echo {number}; exit {number}", within=60
+            )
+
+        for number in range(100):
+            tasks.start_soon(run, number)
+    assert results == {number: (number, b"%d\n" % number) for number in range(100)}
+
+
+@pytest.mark.asyncio
+async def test_endless_output_is_refused():
+    async with open_children(None) as children:
+        with pytest.raises(ImexdError, match="more than the limit of 1 MiB"):
+            await children.run("yes", within=60)
+
+
+@pytest.mark.asyncio
+async def test_calls_that_survive_sigkill_do_not_pile_up(monkeypatch):
+    survivors = []  # nothing here can really survive it, so the signal is held back
+    monkeypatch.setattr(Child, "send", lambda child, *_: survivors.append(child.pid))
+    async with open_children(None) as children:
+        try:
+            for _ in range(2):
+                assert (await children.run("sleep", "600", within=0.01)).status is None
+            with pytest.raises(ImexdError, match="2 earlier calls of sleep hang"):
+                await children.run("sleep", "600", within=0.01)
+        finally:
+            for pid in survivors:
+                os.kill(pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("beside", "variable"), [("libc.so.6", "LD_PRELOAD"), ("x", "LD_LIBRARY_PATH")]
+)
+def test_the_drivers_libraries_are_found_without_the_hosts_libc(tmp_path, beside, variable):
+    (folder := tmp_path / "usr/lib64").mkdir(parents=True)
+    (folder / "libnvidia-ml.so.1").touch()
+    (folder / beside).touch()
+
+    assert [name for name, v in tools.environment(tmp_path).items() if str(folder) in v] == [
+        variable
+    ]
+
+
+def test_a_reader_of_a_replaced_file_keeps_the_whole_old_one(tmp_path):
+    files.replace(path := tmp_path / "nodes", "old\n", "")
+    with path.open() as reader:
+        files.replace(path, "new\n", "")
+        assert (reader.read(), path.read_text()) == ("old\n", "new\n")
+
+
+def test_retries_grow_to_30_s_and_are_spread_out():
+    backoff = Backoff()
+    delays = [backoff.next_delay() for _ in range(200)]
+
+    assert delays[0] <= 1 < 7.5 <= min(delays[5:]) < 12 < 26 < max(delays) <= 30
+    assert backoff.next_delay(at_least=60) > 60

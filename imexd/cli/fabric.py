@@ -11,7 +11,7 @@ from imexd import files
 from imexd import settings as imexd_settings
 from imexd.cli import screen
 from imexd.nvidia.fabric import smi, verdict
-from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Reading, Verdict
 from imexd.problem import ImexdError
 from imexd.process.children import open_children
@@ -42,15 +42,15 @@ def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
             reading = verdict.judge(read_capture(options.source))
         except ImexdError as error:
             reading = verdict.failed(error.problem)
-    standing = Standing(settings.expect_fabric).after(reading)
-    reading = standing.reading
+    history = FabricHistory(settings.expect_fabric).after(reading)
+    reading = history.reading
     valid = reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
     if options.json:
         screen.print_json(reading.as_json())
         return 0 if valid else 1
     print(f"{screen.good_or_bad(reading.verdict.value, valid)}: {reading.finding}")
-    if standing.warning:
-        print(screen.problem_lines(standing.warning.as_json(), tone="warn"))
+    if history.warning:
+        print(screen.problem_lines(history.warning.as_json(), tone="warn"))
     if reading.gpus:
         rows = [[gpu[key] for key in ("id", "state", "status", "clique")] for gpu in reading.gpus]
         print(screen.table(rows, ["GPU", "STATE", "STATUS", "CLIQUE"]))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from imexd.kube.api import Api, ApiError
 from imexd.pacing import Backoff, TokenBucket
 from imexd.peers.membership import Membership, Step
-from imexd.peers.model import Roster, View, Wish
+from imexd.peers.model import Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.saved import Saved, pod_identity
 from imexd.problem import ImexdError, Problem
@@ -33,8 +33,8 @@ class ClusterPeers:
         self._pod = OwnPod(self._api, settings)
         self._outbox = Outbox(self._api, self._pod)
         self._worker = Worker(self._pass, self._farewell, self._crashed)
-        self._wish: Wish | None = None
-        self._joined: Wish | None = None
+        self._candidate: Candidate | None = None
+        self._joined: Candidate | None = None
         self._membership: Membership | None = None
         self._label_without_clique = False
         self._serving = False
@@ -52,8 +52,8 @@ class ClusterPeers:
         if has_fabric or self._label_without_clique:
             self._worker.start()
 
-    def join(self, wish: Wish) -> None:
-        self._wish = wish
+    def join(self, candidate: Candidate) -> None:
+        self._candidate = candidate
         self._worker.start()
 
     def publish(self, report: Json, *, serving: bool) -> None:
@@ -91,10 +91,10 @@ class ClusterPeers:
         return min(rest, look_again)
 
     def _look(self) -> Step:
-        wish, held = self._wish, self.view.roster
-        if held and wish and held.clique != wish.clique:
+        candidate, held = self._candidate, self.view.roster
+        if held and candidate and held.clique != candidate.clique:
             held = None
-        mirrors = self._membership.mirrors if self._membership and wish == self._joined else ()
+        mirrors = self._membership.mirrors if self._membership and candidate == self._joined else ()
         stale = next((mirror.problem for mirror in mirrors if mirror.problem), None)
         trouble = stale or self._failure
         if self._membership and mirrors and all(m.listed for m in mirrors) and not stale:
@@ -116,16 +116,16 @@ class ClusterPeers:
         """What this very pod had before its container was restarted."""
         roster, settings = self._saved.roster, self._settings
         same_pod = self._saved.pod_uid == pod_identity(settings)
-        if roster and same_pod and self._wish and roster.clique == self._wish.clique:
+        if roster and same_pod and self._candidate and roster.clique == self._candidate.clique:
             return roster if settings.pod_ip in ("", roster.me.address) else None
         return None
 
     def _write(self, step: Step, now: float) -> float:
         self._api.connect()
-        if (wish := self._wish) and wish != self._joined:
-            self._move_to(wish)
+        if (candidate := self._candidate) and candidate != self._joined:
+            self._move_to(candidate)
             return 0
-        if self._label_without_clique and not wish:
+        if self._label_without_clique and not candidate:
             self._pod.enter("")
             self._label_without_clique = False
         if step.write and self._membership:
@@ -159,17 +159,17 @@ class ClusterPeers:
             self._conflict = now, seen
         return 0
 
-    def _move_to(self, wish: Wish) -> None:
+    def _move_to(self, candidate: Candidate) -> None:
         if self._membership:
             self._membership.leave()
             for mirror in self._membership.mirrors:
                 mirror.stop()
             self._membership = None
-        common = self._api, self._settings, self._pod, wish, self._worker.wake
+        common = self._api, self._settings, self._pod, candidate, self._worker.wake
         if self._settings.peers == "clique":
             from imexd.peers.driver.clique import CliqueMembership
 
-            same_clique = self._saved.clique == wish.clique
+            same_clique = self._saved.clique == candidate.clique
             self._membership = CliqueMembership(
                 *common, self._saved.roster if same_clique else None
             )
@@ -177,7 +177,7 @@ class ClusterPeers:
             from imexd.peers.pods.membership import PodMembership
 
             self._membership = PodMembership(*common)
-        self._joined = wish
+        self._joined = candidate
 
     def _failed(self, error: ImexdError) -> None:
         self._failure = error.problem

@@ -69,7 +69,7 @@ class View(NamedTuple):
     given_signature: str = ""  # of the given nodes file, as last read
 
 
-class Wish(NamedTuple):
+class Candidate(NamedTuple):
     clique: str
     tray: int | None
     names_work: bool | None  # whether this IMEX takes host names; None if its version is unknown
@@ -83,7 +83,7 @@ class PeerSource(Protocol):
     @property
     def api_errors(self) -> Mapping[str, int]: ...
 
-    def join(self, wish: Wish) -> None:
+    def join(self, candidate: Candidate) -> None:
         """Enter a clique, and leave any other."""
 
     def prepare(self, *, has_fabric: bool) -> None:

@@ -7,7 +7,7 @@ import anyio
 
 from imexd.nvidia.imex import ctl, failures, links, ports
 from imexd.nvidia.imex.config import Config
-from imexd.nvidia.imex.ctl import Answer, Heard
+from imexd.nvidia.imex.ctl import Answer, Outcome
 from imexd.nvidia.imex.log import DaemonLog
 from imexd.pacing import doubling
 from imexd.problem import ImexdError
@@ -100,9 +100,9 @@ class DaemonWatch:
         answer = await ctl.query(
             self._children, self.config, address, pid, self._settings.state_dir
         )
-        if answer.heard is Heard.STATE and not self._port_is_ours:
+        if answer.outcome is Outcome.STATE and not self._port_is_ours:
             if ports.held_by_stranger(self.config.command_port, pid):
-                return Answer(Heard.STRANGER, problem=ports.in_use(self.config.command_port))
+                return Answer(Outcome.OTHER_IMEX, problem=ports.in_use(self.config.command_port))
             self._port_is_ours = True
         return answer
 
@@ -124,14 +124,14 @@ class DaemonWatch:
 
     async def _read_links(self) -> None:
         run, health = self._run, self._run.links
-        before = health.sightings, health.unknown
+        before = health.readings, health.unknown
         try:
             own_id = run.roster.node_id(run.roster.me) or 0
-            health.sightings = await links.read(self._children, self.config, own_id)
+            health.readings = await links.read(self._children, self.config, own_id)
             health.read_at, health.unknown = time.monotonic(), None
         except ImexdError as error:
             health.unknown = error.problem
-        if health.all_connected and before == (health.sightings, health.unknown):
+        if health.all_connected and before == (health.readings, health.unknown):
             return
         now = time.monotonic()
         health.update(self._node.roster or run.roster, run.roster, self._node.version, now)

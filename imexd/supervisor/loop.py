@@ -10,13 +10,13 @@ import structlog
 
 from imexd.nvidia import tools
 from imexd.nvidia.fabric import smi
-from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex import version
 from imexd.nvidia.imex.config import Config
 from imexd.pacing import doubling
 from imexd.peers import saved
-from imexd.peers.model import PeerSource, Wish
+from imexd.peers.model import Candidate, PeerSource
 from imexd.problem import ImexdError, Problem
 from imexd.process.children import Children
 from imexd.process.spawn import Child
@@ -55,7 +55,7 @@ class Supervisor:
         self._reporter, self._wakeup = reporter, wakeup
         same_pod = remembered.pod_uid == saved.pod_identity(settings)
         seen = remembered.clique if same_pod and remembered.clique else None
-        self._node = Node(Standing(settings.expect_fabric, seen))
+        self._node = Node(FabricHistory(settings.expect_fabric, seen))
         self._node.has_started = same_pod and remembered.roster is not None
         self._narrator = Narrator(source)
         self._upkeep = Upkeep(settings, config, remembered, self._narrator)
@@ -200,7 +200,7 @@ class Supervisor:
                 self._shut_down()
                 return
         log.info("joining", clique=clique, tray=node.fabric.tray, imex_version=node.version)
-        self._source.join(Wish(clique, node.fabric.tray, version.takes_names(node.version)))
+        self._source.join(Candidate(clique, node.fabric.tray, version.takes_names(node.version)))
 
     async def _tick(self) -> None:
         while True:

@@ -6,7 +6,7 @@ from imexd import files
 from imexd.nvidia.imex import config as imex_config
 from imexd.nvidia.imex import hosts, ports, version
 from imexd.nvidia.imex.config import Config
-from imexd.nvidia.imex.ctl import Heard
+from imexd.nvidia.imex.ctl import Outcome
 from imexd.peers import saved
 from imexd.peers.model import Roster
 from imexd.probe import signature
@@ -65,7 +65,9 @@ class Upkeep:
 
     def tick(self, run: Run, imex_version: str) -> bool:
         """The periodic chores. Returns whether there is something to decide on."""
-        if run.answer and run.answer.heard is Heard.NOTHING:  # ctl fails if its files are gone
+        if (
+            run.answer and run.answer.outcome is Outcome.CTL_FAILED
+        ):  # ctl fails if its files are gone
             self._attempt("files", lambda: self._write_files(run.roster, run.skips_recovery))
         else:
             self._troubles.pop("files", None)

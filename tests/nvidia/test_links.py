@@ -3,7 +3,7 @@ import json
 import pytest
 
 from imexd.nvidia.imex import ctl, links
-from imexd.nvidia.imex.links import Link, Sighting
+from imexd.nvidia.imex.links import Link, LinkReading
 from imexd.nvidia.imex.log import DaemonLog
 from imexd.peers.model import Member
 
@@ -11,16 +11,16 @@ from imexd.peers.model import Member
 @pytest.mark.parametrize(
     ("seen", "says", "link"),
     [
-        (Sighting("CONNECTED", "READY"), (True,), Link.CONNECTED),
-        (Sighting("CONNECTED", "UNAVAILABLE"), (True,), Link.CONNECTED),  # port 50005 is blocked
-        (Sighting("CONNECTED", "UNAVAILABLE"), (False,), Link.DOWN),
-        (Sighting("NEVER_CONNECTED", "UNAVAILABLE"), (), Link.DOWN),
-        (Sighting("NEVER_CONNECTED", "UNAVAILABLE"), (True,), Link.UNREACHABLE),
-        (Sighting("SOME_NEW_WORD", "READY"), (), Link.UNREACHABLE),
-        (Sighting("SOME_NEW_WORD", "READY", "570.1"), (), Link.VERSION),
-        (Sighting("INVALID"), (True, "570.1"), Link.VERSION),
-        (Sighting("SOME_NEW_WORD", "READY", other_nodes=True), (), Link.NODES_FILE),
-        (Sighting("INVALID"), (True, "580.1", "theirs"), Link.NODES_FILE),
+        (LinkReading("CONNECTED", "READY"), (True,), Link.CONNECTED),
+        (LinkReading("CONNECTED", "UNAVAILABLE"), (True,), Link.CONNECTED),  # port 50005 is blocked
+        (LinkReading("CONNECTED", "UNAVAILABLE"), (False,), Link.DOWN),
+        (LinkReading("NEVER_CONNECTED", "UNAVAILABLE"), (), Link.DOWN),
+        (LinkReading("NEVER_CONNECTED", "UNAVAILABLE"), (True,), Link.UNREACHABLE),
+        (LinkReading("SOME_NEW_WORD", "READY"), (), Link.UNREACHABLE),
+        (LinkReading("SOME_NEW_WORD", "READY", "570.1"), (), Link.VERSION),
+        (LinkReading("INVALID"), (True, "570.1"), Link.VERSION),
+        (LinkReading("SOME_NEW_WORD", "READY", other_nodes=True), (), Link.NODES_FILE),
+        (LinkReading("INVALID"), (True, "580.1", "theirs"), Link.NODES_FILE),
         (None, (True,), Link.UNKNOWN),
     ],
 )
@@ -34,15 +34,15 @@ def test_a_peer_whose_row_names_other_hosts_holds_another_file():
         return {"status": "READY", "connections": cells}
 
     nodes = {"2": node("a", "c", "b"), "0": node("a", "b", "c"), "1": node("a", "b", "c")}
-    sightings = links.parse(b"WARNING: x\n" + json.dumps({"nodes": nodes}).encode(), 0)
-    assert [sightings[n].other_nodes for n in range(3)] == [False, False, True]
+    readings = links.parse(b"WARNING: x\n" + json.dumps({"nodes": nodes}).encode(), 0)
+    assert [readings[n].other_nodes for n in range(3)] == [False, False, True]
 
 
 def test_real_captures_are_read(samples):
     matrix = (samples / "imex/ctl-N-j-580-degraded-abridged.json").read_bytes()
     assert links.parse(matrix, 3) == {
-        1: Sighting("CONNECTED", "READY", "580.30"),
-        6: Sighting("CONNECTED"),
+        1: LinkReading("CONNECTED", "READY", "580.30"),
+        6: LinkReading("CONNECTED"),
     }
     assert ctl.interpret(0, (samples / "imex/ctl-q-570-ready.txt").read_bytes()).state == "READY"
     log = DaemonLog()

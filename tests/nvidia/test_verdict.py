@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict, judge
 from imexd.sim.nvidia_smi import report
 
@@ -116,7 +116,7 @@ def test_tray_driver_and_health_are_read(form):
 
 def test_only_two_agreeing_readings_in_a_row_move_a_node():
     here, there = (judge(output("fabric", clique=f"{UUID}.{n}").encode()) for n in (1, 2))
-    standing = Standing().after(here)
+    standing = FabricHistory().after(here)
     for reading in (there, here, there, judge(b""), there, judge(output("absent").encode()), there):
         standing = standing.after(reading)
         assert standing.clique == here.clique

@@ -1,16 +1,16 @@
 """The policy's times, without a clock."""
 
-from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import given
-from imexd.nvidia.imex.ctl import Answer, Heard
-from imexd.nvidia.imex.links import Sighting
+from imexd.nvidia.imex.ctl import Answer, Outcome
+from imexd.nvidia.imex.links import LinkReading
 from imexd.peers.model import Member, Roster, View
 from imexd.problem import Problem
 from imexd.settings import Settings
 from imexd.supervisor.policy.decide import Action, decide
 from imexd.supervisor.policy.state import Node
 
-READY, SILENCE = Answer(Heard.STATE, "READY"), Answer(Heard.SILENCE)
+READY, SILENCE = Answer(Outcome.STATE, "READY"), Answer(Outcome.NO_ANSWER)
 CRASH = Problem("imex-exited", "it crashed", "look")
 DEFAULTS, GATED = Settings(), Settings(ready_when="peers")
 
@@ -23,7 +23,7 @@ def roster(peers=0, subnet=1, serving=True):
 
 
 def running(peers=0, **options):
-    node = Node(Standing().after(given("c")), View(roster(peers, **options)), version="580.1")
+    node = Node(FabricHistory().after(given("c")), View(roster(peers, **options)), version="580.1")
     node.started(node.roster, 0)
     node.heard(READY, 1)
     return node
@@ -31,8 +31,8 @@ def running(peers=0, **options):
 
 def read_links(node, connected, now):
     health = node.run.links
-    health.sightings = {
-        n: Sighting("CONNECTED" if n <= connected else "INVALID") for n in range(18)
+    health.readings = {
+        n: LinkReading("CONNECTED" if n <= connected else "INVALID") for n in range(18)
     }
     health.read_at = now
     health.update(node.roster, node.run.roster, node.version, now)

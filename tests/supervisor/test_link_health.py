@@ -2,15 +2,15 @@
 
 import pytest
 
-from imexd.nvidia.imex.links import Link, Sighting
+from imexd.nvidia.imex.links import Link, LinkReading
 from imexd.peers.model import Member, Roster
 from imexd.status import published
 from imexd.supervisor.policy.link_health import LinkHealth
 
-UP = Sighting("CONNECTED", "READY")
-CUT = Sighting("DISCONNECTED", "READY")
-GONE = Sighting("DISCONNECTED", "UNAVAILABLE")
-OLDER = Sighting("INVALID", "READY", "570.1")
+UP = LinkReading("CONNECTED", "READY")
+CUT = LinkReading("DISCONNECTED", "READY")
+GONE = LinkReading("DISCONNECTED", "UNAVAILABLE")
+OLDER = LinkReading("INVALID", "READY", "570.1")
 PEERS = Member(1, "a", "127.1.0.1"), Member(2, "b", "127.1.0.2")
 ROSTER = Roster("c", "names", ("s0", "s1", "s2"), Member(0, "me", "127.1.0.9"), PEERS)
 DAEMON = {"state": "READY", "version": "580.1", "nodes_digest": ROSTER.digest, "restarts": {}}
@@ -18,7 +18,7 @@ DAEMON = {"state": "READY", "version": "580.1", "nodes_digest": ROSTER.digest, "
 
 def read(health, now, a, b=UP):
     """The node's warnings after this reading, and the links in the report on its pod."""
-    health.sightings, health.read_at = {1: a, 2: b}, now
+    health.readings, health.read_at = {1: a, 2: b}, now
     health.update(ROSTER, ROSTER, "580.1", now)
     peers = [{"slot": peer.slot, "link": link} for peer, link in health.links.items()]
     status = {"phase": "ready", "ready": True, "reason": {}, "slot": 0, "warnings": []}

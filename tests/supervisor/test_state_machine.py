@@ -11,10 +11,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import failed, given
-from imexd.nvidia.imex.ctl import Answer, Heard
-from imexd.peers.model import Wish
+from imexd.nvidia.imex.ctl import Answer, Outcome
+from imexd.peers.model import Candidate
 from imexd.peers.pods import slots
 from imexd.peers.pods.objects import Lease, Pod
 from imexd.problem import Problem
@@ -29,10 +29,12 @@ PROBLEM = Problem("fault", "injected")
 
 @dataclass
 class Agent:
-    me: slots.Seeker
+    me: slots.Claimant
     pods: dict
     leases: dict
-    node: Node = field(default_factory=lambda: Node(Standing().after(given("c")), version="580.1"))
+    node: Node = field(
+        default_factory=lambda: Node(FabricHistory().after(given("c")), version="580.1")
+    )
 
 
 class Rack(RuleBasedStateMachine):
@@ -55,8 +57,8 @@ class Rack(RuleBasedStateMachine):
         return len(self.ever_joined) <= SLOTS and not self.lease_lost
 
     def start_agent(self, pod):
-        me = slots.Seeker(
-            pod.node, pod.uid, pod.address, SLOTS, self.addressing, "p", Wish("c", 0, True)
+        me = slots.Claimant(
+            pod.node, pod.uid, pod.address, SLOTS, self.addressing, "p", Candidate("c", 0, True)
         )
         self.agents[pod.node] = Agent(me, dict(self.pods), dict(self.leases))
 
@@ -95,7 +97,7 @@ class Rack(RuleBasedStateMachine):
         if fault == "crash":
             node.exited(PROBLEM, self.now)
         elif fault == "ctl":
-            node.heard(Answer(Heard.NOTHING, problem=PROBLEM), self.now)
+            node.heard(Answer(Outcome.CTL_FAILED, problem=PROBLEM), self.now)
         else:
             node.fabric = node.fabric.after(failed(PROBLEM) if fault == "smi" else given(""))
         self.supervise(agent)
@@ -122,7 +124,7 @@ class Rack(RuleBasedStateMachine):
         agent.node.saw(plan.view, self.now)
         self.supervise(agent)
         if agent.node.run:
-            agent.node.heard(Answer(Heard.STATE, "READY"), self.now)
+            agent.node.heard(Answer(Outcome.STATE, "READY"), self.now)
         if plan.write and error != "lost":
             self.write(agent, plan.write, answered=not error)
 

@@ -9,7 +9,7 @@ from imexd import files, probe
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
 from imexd.nvidia import tools
 from imexd.nvidia.fabric import smi
-from imexd.nvidia.fabric.history import Standing
+from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex import config as imex_config
 from imexd.nvidia.imex import ports, version
@@ -28,10 +28,10 @@ CHANNELS = "dev/nvidia-caps-imex-channels"
 async def examine(settings: Settings) -> list[Check]:
     imex = ""
     async with open_children(settings.driver_root) as children:
-        standing = Standing(settings.expect_fabric).after(await smi.read(children, settings))
+        history = FabricHistory(settings.expect_fabric).after(await smi.read(children, settings))
         with contextlib.suppress(ImexdError):  # the check of the binary reports it
             imex = await version.ask(children)
-    checks = [*_binaries(settings), _fabric(standing), *_versions(settings, imex, standing)]
+    checks = [*_binaries(settings), _fabric(history), *_versions(settings, imex, history)]
     needs = _channels(settings)
     try:
         imex_config.check_overrides(settings.overrides)
@@ -44,7 +44,7 @@ async def examine(settings: Settings) -> list[Check]:
     checks += [_config(config), *nodes, *_ports(config, address, own_pid), _rivals(own_pid), needs]
     names = settings.peers != "file" and settings.addressing != "ips"
     checks += _paths(settings, config, hosts=names and version.takes_names(imex) is not False)
-    if standing.reading.verdict is Verdict.NO_FABRIC:
+    if history.reading.verdict is Verdict.NO_FABRIC:
         # IMEX will not run here, so only what `run` itself touches can stop it.
         checks = [_excused(check) for check in checks]
     return checks
@@ -69,14 +69,14 @@ def _binaries(settings: Settings) -> Iterator[Check]:
             yield Check(name, FAIL, f"{path} is not executable", "correct its mode or its mount")
 
 
-def _fabric(standing: Standing) -> Check:
-    if standing.warning:
-        return of_problem("fabric", WARN, standing.warning)
-    return of_problem("fabric", PASS if standing.settled else FAIL, standing.reading.finding)
+def _fabric(history: FabricHistory) -> Check:
+    if history.warning:
+        return of_problem("fabric", WARN, history.warning)
+    return of_problem("fabric", PASS if history.settled else FAIL, history.reading.finding)
 
 
-def _versions(settings: Settings, imex: str, standing: Standing) -> Iterator[Check]:
-    driver = standing.reading.driver
+def _versions(settings: Settings, imex: str, history: FabricHistory) -> Iterator[Check]:
+    driver = history.reading.driver
     if not driver:
         with contextlib.suppress(OSError):
             driver = Path("/sys/module/nvidia/version").read_text().strip()

@@ -9,14 +9,14 @@ _NOT_READ_YET = Reading(Verdict.PENDING, Problem("fabric-unread", "waiting for n
 
 
 @dataclass(frozen=True)
-class Standing:
+class FabricHistory:
     expected: bool = False  # IMEXD_EXPECT_FABRIC
     seen: str | None = None  # the last clique, perhaps from before a container restart
     clique: str | None = None  # the one to be in now
     tray: int | None = None
     reading: Reading = _NOT_READ_YET
 
-    def after(self, reading: Reading) -> "Standing":
+    def after(self, reading: Reading) -> "FabricHistory":
         if reading.verdict is Verdict.NO_FABRIC and (self.seen or self.expected):
             why = f"it was in clique {self.seen}" if self.seen else "IMEXD_EXPECT_FABRIC is set"
             problem = Problem(
@@ -26,7 +26,9 @@ class Standing:
             )
             reading = replace(reading, verdict=Verdict.ERROR, finding=problem)
         if reading.clique and (self.clique is None or reading.clique == self.reading.clique):
-            return Standing(self.expected, reading.clique, reading.clique, reading.tray, reading)
+            return FabricHistory(
+                self.expected, reading.clique, reading.clique, reading.tray, reading
+            )
         return replace(self, reading=reading)
 
     @property

@@ -25,32 +25,34 @@ _KNOWN_STATES = (
 )
 
 
-class Heard(Enum):
+class Outcome(Enum):
     STATE = auto()  # the daemon said what it is doing
-    SILENCE = auto()  # ctl works, and the daemon did not answer
-    NOTHING = auto()  # ctl does not work, which says nothing about the daemon
-    STRANGER = auto()  # another daemon answered
+    NO_ANSWER = auto()  # ctl works, and the daemon did not answer
+    CTL_FAILED = auto()  # ctl does not work, which says nothing about the daemon
+    OTHER_IMEX = auto()  # another daemon answered
 
 
 class Answer(NamedTuple):
-    heard: Heard
+    outcome: Outcome
     state: str = ""
     problem: Problem | None = None
 
 
 def _broken(cause: str) -> Answer:
     fix = "run nvidia-imex-ctl in the container to see why; IMEX is left running meanwhile"
-    return Answer(Heard.NOTHING, problem=Problem("ctl-failed", f"nvidia-imex-ctl {cause}", fix))
+    return Answer(
+        Outcome.CTL_FAILED, problem=Problem("ctl-failed", f"nvidia-imex-ctl {cause}", fix)
+    )
 
 
 def interpret(status: int, output: bytes) -> Answer:
     text = decode(output)
     if _UNREACHABLE in text:
-        return Answer(Heard.SILENCE)
+        return Answer(Outcome.NO_ANSWER)
     known = re.findall(f"^ *({_KNOWN_STATES}) *$", text, re.MULTILINE)
     state = known[-1] if known else text.strip()
     if (status == 0 and re.fullmatch("[A-Z_]{3,40}", state)) or (known and state != READY):
-        return Answer(Heard.STATE, state)
+        return Answer(Outcome.STATE, state)
     return _broken(f"{describe_exit(status)} and said {one_line(text, 200)!r}")
 
 
@@ -62,9 +64,9 @@ async def query(
         if status is not None:
             return interpret(status, output)
         if _is_stopped(pid) or await _ctl_works(children, config, address, scratch):
-            return Answer(Heard.SILENCE)
+            return Answer(Outcome.NO_ANSWER)
     except ImexdError as error:
-        return Answer(Heard.NOTHING, problem=error.problem)
+        return Answer(Outcome.CTL_FAILED, problem=error.problem)
     return _broken(f"does not finish in {QUERY_TIMEOUT} s, even with no daemon to wait for")
 
 
@@ -87,5 +89,5 @@ async def _ctl_works(children: Children, config: Config, address: str, scratch: 
         text = config.render(address, IMEX_CMD_PORT=port, IMEX_CMD_UNIX_DOMAIN_PATH="")
         files.replace(path, text, "IMEXD_STATE_DIR")
         status, output = await _ask(children, path)
-        return status is not None and interpret(status, output).heard is Heard.SILENCE
+        return status is not None and interpret(status, output).outcome is Outcome.NO_ANSWER
     return False

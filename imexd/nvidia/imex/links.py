@@ -29,7 +29,7 @@ class Link(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Sighting(NamedTuple):
+class LinkReading(NamedTuple):
     """One node as our daemon sees it."""
 
     word: str  # our link to it, in ctl's word
@@ -38,7 +38,7 @@ class Sighting(NamedTuple):
     other_nodes: bool = False  # its matrix row names other hosts than ours
 
 
-Sightings = Mapping[int, Sighting]
+LinkReadings = Mapping[int, LinkReading]
 
 
 def _unreadable(cause: str) -> ImexdError:
@@ -49,7 +49,7 @@ def _unreadable(cause: str) -> ImexdError:
     )
 
 
-async def read(children: Children, config: Config, own_id: int) -> Sightings:
+async def read(children: Children, config: Config, own_id: int) -> LinkReadings:
     arguments = "-c", str(config.path), "-N", "-j"
     status, output = await children.run(CTL, *arguments, within=TIMEOUT, limit=OUTPUT_LIMIT)
     if status is None:
@@ -57,7 +57,7 @@ async def read(children: Children, config: Config, own_id: int) -> Sightings:
     return parse(output, own_id)
 
 
-def parse(output: bytes, own_id: int) -> Sightings:
+def parse(output: bytes, own_id: int) -> LinkReadings:
     text = decode(output)
     cells: dict[tuple[str, str], tuple[str, str]] = {}
 
@@ -76,25 +76,25 @@ def parse(output: bytes, own_id: int) -> Sightings:
     ours = _row(nodes.get(str(own_id)))
     if not ours:
         raise _unreadable("shows no connections for this node")
-    sightings = {}
+    readings = {}
     for key, (_, word) in ours.items():
         if key.isdecimal() and len(key) < 6:
             node = nodes.get(key)
             theirs = _row(node).items()
-            sightings[int(key)] = Sighting(
+            readings[int(key)] = LinkReading(
                 one_line(word, 40),
                 one_line(field(node, "status", ""), 40),
                 one_line(field(node, "version", ""), 40),
                 word != "CONNECTED" and any(at[0] != ours.get(n, ("",))[0] for n, at in theirs),
             )
-    return sightings
+    return readings
 
 
 def _row(node: object) -> dict[str, tuple[str, str]]:
     return {n: cell for n, cell in field(node, "connections", {}).items() if type(cell) is tuple}
 
 
-def classify(peer: Member, seen: Sighting | None, own_version: str, own_digest: str) -> Link:
+def classify(peer: Member, seen: LinkReading | None, own_version: str, own_digest: str) -> Link:
     if seen is None:
         return Link.UNKNOWN
     serving = peer.serving or seen.state == READY
@@ -109,9 +109,9 @@ def classify(peer: Member, seen: Sighting | None, own_version: str, own_digest: 
     return Link.UNREACHABLE if serving else Link.DOWN
 
 
-def sighting_of(peer: Member, launched: Roster, sightings: Sightings) -> Sighting | None:
+def reading_of(peer: Member, launched: Roster, readings: LinkReadings) -> LinkReading | None:
     node_id = launched.node_id(peer)
-    return None if node_id is None else sightings.get(node_id)
+    return None if node_id is None else readings.get(node_id)
 
 
 _FAULTS = {

@@ -12,7 +12,15 @@ from imexd.kube.mirror import Mirror
 from imexd.peers.driver import rows
 from imexd.peers.driver.join_queue import JoinQueue
 from imexd.peers.membership import Step
-from imexd.peers.model import CLIQUE_LABEL, NAMES, Member, Roster, View, Wish, names_unsupported
+from imexd.peers.model import (
+    CLIQUE_LABEL,
+    NAMES,
+    Candidate,
+    Member,
+    Roster,
+    View,
+    names_unsupported,
+)
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import annotation
 from imexd.problem import ImexdError, Problem
@@ -32,14 +40,14 @@ class CliqueMembership:
         api: Api,
         settings: Settings,
         pod: OwnPod,
-        wish: Wish,
+        candidate: Candidate,
         changed: Callable[[], None],
         earlier: Roster | None,
     ) -> None:
         """`earlier` is the last roster of an imexd on this node, in this pod or one before."""
-        self._api, self._settings, self._pod, self._wish = api, settings, pod, wish
-        self._domain = pod.enter(wish.clique)
-        self._name = f"{self._domain}.{wish.clique}"
+        self._api, self._settings, self._pod, self._candidate = api, settings, pod, candidate
+        self._domain = pod.enter(candidate.clique)
+        self._name = f"{self._domain}.{candidate.clique}"
         self._path = path_of(_RESOURCE, pod.namespace, self._name)
         self._earlier_index = earlier.me.slot if earlier else None
         left = self._form_left_behind()
@@ -50,7 +58,7 @@ class CliqueMembership:
         if not self._news and left != ours:
             self._news = left
         self._superseded = False
-        self._labels = {settings.domain_label: self._domain, CLIQUE_LABEL: wish.clique}
+        self._labels = {settings.domain_label: self._domain, CLIQUE_LABEL: candidate.clique}
         self._queue = JoinQueue(api, pod, self._labels)
         self._mirror = Mirror(
             api,
@@ -62,10 +70,10 @@ class CliqueMembership:
         self.mirrors = (self._mirror,)
 
     def step(self, held: Roster | None, *, serving: bool) -> Step:
-        if self._wish.names_work is False:
+        if self._candidate.names_work is False:
             return Step(View(wait=names_unsupported("NVIDIA's driver addresses nodes by names")))
         clique, node, slots = self._clique(), self._pod.node, self._settings.slots
-        seen = rows.read(field(clique, "daemons", []), self._wish.clique, slots, node)
+        seen = rows.read(field(clique, "daemons", []), self._candidate.clique, slots, node)
         running = held.me.slot if held else None
         index = rows.choose_index(seen, node, slots, running, self._earlier_index)
         kept = held if index == running else None
@@ -92,7 +100,7 @@ class CliqueMembership:
         peers = tuple(
             each for _, each in sorted(seen.members.items()) if each.address != me.address
         )
-        view = View(Roster(self._wish.clique, NAMES, nodes, me, peers), warnings=seen.misfits)
+        view = View(Roster(self._candidate.clique, NAMES, nodes, me, peers), warnings=seen.misfits)
         if listed.serving != (status == "Ready"):
             change = {"op": "add", "path": "/status", "value": status}
             return Step(view, functools.partial(self._patch_row, change))
@@ -149,7 +157,7 @@ class CliqueMembership:
         daemons[position] = {
             **daemons[position],
             "ipAddress": self._settings.pod_ip,
-            "cliqueID": self._wish.clique,
+            "cliqueID": self._candidate.clique,
             "index": index,
             "status": status,
         }

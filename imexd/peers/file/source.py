@@ -6,7 +6,7 @@ from pathlib import Path
 
 from imexd import files
 from imexd.peers.file import nodes_file
-from imexd.peers.model import GIVEN, Member, Roster, View, Wish
+from imexd.peers.model import GIVEN, Candidate, Member, Roster, View
 from imexd.probe import signature
 from imexd.problem import ImexdError, Problem
 from imexd.records import Json
@@ -37,8 +37,8 @@ class FilePeers:
         self._last_seen = ""
         self._retry_at: float | None = None
 
-    def join(self, wish: Wish) -> None:
-        self._clique = wish.clique
+    def join(self, candidate: Candidate) -> None:
+        self._clique = candidate.clique
         self._worker.start()
 
     def prepare(self, *, has_fabric: bool) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import Mirror, with_labels
 from imexd.peers.membership import Step
-from imexd.peers.model import CLIQUE_LABEL, Roster, Wish
+from imexd.peers.model import CLIQUE_LABEL, Candidate, Roster
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods import objects, slots
 from imexd.peers.pods.objects import Lease
@@ -18,14 +18,25 @@ from imexd.settings import Settings
 
 class PodMembership:
     def __init__(
-        self, api: Api, settings: Settings, pod: OwnPod, wish: Wish, changed: Callable[[], None]
+        self,
+        api: Api,
+        settings: Settings,
+        pod: OwnPod,
+        candidate: Candidate,
+        changed: Callable[[], None],
     ) -> None:
         self._api, self._pod = api, pod
-        domain = pod.enter(wish.clique)
-        self._labels = {settings.domain_label: domain, CLIQUE_LABEL: wish.clique}
-        prefix = objects.slot_name_prefix(domain, wish.clique)
-        self._me = slots.Seeker(
-            pod.node, pod.uid, settings.pod_ip, settings.slots, settings.addressing, prefix, wish
+        domain = pod.enter(candidate.clique)
+        self._labels = {settings.domain_label: domain, CLIQUE_LABEL: candidate.clique}
+        prefix = objects.slot_name_prefix(domain, candidate.clique)
+        self._me = slots.Claimant(
+            pod.node,
+            pod.uid,
+            settings.pod_ip,
+            settings.slots,
+            settings.addressing,
+            prefix,
+            candidate,
         )
         self._known_leases: dict[int, Lease] = {}
         self._last_lease = ""
@@ -70,7 +81,7 @@ class PodMembership:
 
     def _write_claim(self, claim: objects.Claim | None) -> None:
         annotations = {
-            objects.SLOT_ANNOTATION: claim.annotation(self._me.wish.clique) if claim else None
+            objects.SLOT_ANNOTATION: claim.annotation(self._me.candidate.clique) if claim else None
         }
         self._pods.store(self._pod.patch(annotations=annotations))
 

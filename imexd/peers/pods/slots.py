@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from imexd.peers.model import IPS, NAMES, Member, Roster, View, Wish, names_unsupported
+from imexd.peers.model import IPS, NAMES, Candidate, Member, Roster, View, names_unsupported
 from imexd.peers.pods.objects import Claim, Lease, Pod, slot_name
 from imexd.problem import Problem
 from imexd.text import listed
@@ -17,14 +17,14 @@ from imexd.text import listed
 _CLAIMING = Problem("joining", "claiming a slot")
 
 
-class Seeker(NamedTuple):
+class Claimant(NamedTuple):
     node: str
     pod_uid: str
     address: str  # POD_IP, which can be known before the pod's status shows it
     slots: int
     addressing: str  # as set, so possibly "auto"
     prefix: str
-    wish: Wish
+    candidate: Candidate
 
 
 class SetClaim(NamedTuple):
@@ -88,7 +88,7 @@ class _Census:
 
 
 def plan(
-    me: Seeker, pods: Iterable[Pod], leases: Mapping[int, Lease], held: Roster | None, now: float
+    me: Claimant, pods: Iterable[Pod], leases: Mapping[int, Lease], held: Roster | None, now: float
 ) -> Plan:
     """`held` is the roster of the last plan: what a running IMEX may rely on."""
     live = [pod for pod in pods if pod.node and not pod.ended(now)]
@@ -123,7 +123,7 @@ def _leaving(others: list[Pod], held: Roster | None) -> Plan:
     return Plan(View(None if taken else held, wait))
 
 
-def _own_claim(me: Seeker, mine: Pod, held: Roster | None) -> Claim | None:
+def _own_claim(me: Claimant, mine: Pod, held: Roster | None) -> Claim | None:
     if held:  # an edited annotation must not move a running daemon
         return Claim(held.me.slot, me.slots, held.addressing, held.since)
     if mine.claim and not _misfit(me, _Terms(mine.claim.slots, mine.claim.addressing)):
@@ -131,7 +131,7 @@ def _own_claim(me: Seeker, mine: Pod, held: Roster | None) -> Claim | None:
     return None
 
 
-def _misfit(me: Seeker, terms: _Terms) -> Problem | None:
+def _misfit(me: Claimant, terms: _Terms) -> Problem | None:
     if terms.slots != me.slots or me.addressing not in ("auto", terms.addressing):
         return Problem(
             "terms-differ",
@@ -139,20 +139,20 @@ def _misfit(me: Seeker, terms: _Terms) -> Problem | None:
             "give it the same MAX_NODES_PER_IMEX_DOMAIN and IMEXD_ADDRESSING, "
             "or drain the rack and replace all of its pods",
         )
-    if terms.addressing == NAMES and me.wish.names_work is False:
+    if terms.addressing == NAMES and me.candidate.names_work is False:
         return names_unsupported("the clique is addressed by names")
     return None
 
 
 def _seek(
-    me: Seeker,
+    me: Claimant,
     mine: Pod,
     census: _Census,
     leases: Mapping[int, Lease],
     earlier: list[int],
     now: float,
 ) -> Plan:
-    by_version = NAMES if me.wish.names_work else IPS
+    by_version = NAMES if me.candidate.names_work else IPS
     terms = census.terms or _Terms(
         me.slots, by_version if me.addressing == "auto" else me.addressing
     )
@@ -171,7 +171,7 @@ def _seek(
 
 
 def _choose_slot(
-    me: Seeker, census: _Census, leases: Mapping[int, Lease], earlier: list[int]
+    me: Claimant, census: _Census, leases: Mapping[int, Lease], earlier: list[int]
 ) -> int | None:
     present = {pod.node for pod in census.live}
 
@@ -186,7 +186,9 @@ def _choose_slot(
     def preference(slot: int) -> bytes:
         # Each node has an order of its own, so nodes that start together seldom collide.
         return (
-            b"" if slot == me.wish.tray else hashlib.sha256(f"{me.node}/{slot}".encode()).digest()
+            b""
+            if slot == me.candidate.tray
+            else hashlib.sha256(f"{me.node}/{slot}".encode()).digest()
         )
 
     ranked = [(rank(slot), slot) for slot in range(me.slots) if slot not in census.holders]
@@ -194,13 +196,13 @@ def _choose_slot(
     return min(choices)[2] if choices else None
 
 
-def _no_free_slot(me: Seeker, census: _Census, leases: Mapping[int, Lease]) -> Problem:
+def _no_free_slot(me: Claimant, census: _Census, leases: Mapping[int, Lease]) -> Problem:
     by_node = {pod.node: pod for pod in census.live}
     holders = {slot: by_node[at.holder] for slot, at in leases.items() if at.holder in by_node}
     holders |= census.holders
     suspects = (
         [slot for slot, pod in holders.items() if pod.deadline is not None or pod.lost]
-        or [slot for slot in holders if slot == me.wish.tray]
+        or [slot for slot in holders if slot == me.candidate.tray]
         or list(holders)
     )
     named = [f"{holders[n].node} holds slot {n} (pod {holders[n].name})" for n in sorted(suspects)]
@@ -214,7 +216,7 @@ def _no_free_slot(me: Seeker, census: _Census, leases: Mapping[int, Lease]) -> P
 
 
 def _lease_write(
-    me: Seeker, mine: Pod, slot: int, leases: Mapping[int, Lease], now: float
+    me: Claimant, mine: Pod, slot: int, leases: Mapping[int, Lease], now: float
 ) -> Lease | None:
     known = leases.get(slot, Lease(slot, ""))
     address = me.address or mine.address or known.address
@@ -223,7 +225,7 @@ def _lease_write(
 
 
 def _as_member(
-    me: Seeker,
+    me: Claimant,
     mine: Pod,
     claim: Claim,
     census: _Census,
@@ -257,7 +259,7 @@ def _as_member(
         # A node without an address of its own keeps its line, so its return restarts nobody.
         nodes = _address_lines(members, [*absent, *_holders_leases(census, leases)])
     peers = tuple(member for member in members if member is not myself)
-    roster = Roster(me.wish.clique, claim.addressing, nodes, myself, peers, claim.since)
+    roster = Roster(me.candidate.clique, claim.addressing, nodes, myself, peers, claim.since)
     return Plan(View(roster, warnings=warnings), write)
 
 

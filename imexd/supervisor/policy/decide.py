@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex import version
-from imexd.nvidia.imex.ctl import QUERY_TIMEOUT, READY, WAITING_FOR_RECOVERY, Heard
+from imexd.nvidia.imex.ctl import QUERY_TIMEOUT, READY, WAITING_FOR_RECOVERY, Outcome
 from imexd.peers.model import GIVEN, Roster
 from imexd.problem import Problem
 from imexd.settings import Settings
@@ -169,9 +169,9 @@ def _place_changed(launched: Roster, roster: Roster) -> bool:
 def _condition(node: Node, run: Run, settings: Settings) -> Decision:
     answer = run.answer
     if answer and answer.problem:
-        kept = answer.heard is Heard.NOTHING and run.state == READY
+        kept = answer.outcome is Outcome.CTL_FAILED and run.state == READY
         return Decision(Phase.NOT_READY, answer.problem, check=kept)
-    if answer and answer.heard is Heard.SILENCE and run.was_ready:
+    if answer and answer.outcome is Outcome.NO_ANSWER and run.was_ready:
         fix = "imexd replaces it after IMEXD_HANG_TIMEOUT, unless that is 0"
         return Decision(Phase.NOT_READY, Problem("imex-silent", "nvidia-imex does not answer", fix))
     if run.state == WAITING_FOR_RECOVERY:

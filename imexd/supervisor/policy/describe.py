@@ -4,7 +4,7 @@ import os
 import time
 
 from imexd.nvidia.fabric.verdict import Verdict
-from imexd.nvidia.imex.links import Link, sighting_of
+from imexd.nvidia.imex.links import Link, reading_of
 from imexd.problem import Problem
 from imexd.records import Json
 from imexd.settings import Settings
@@ -65,7 +65,7 @@ def _peers(node: Node) -> list[Json]:
     health = run.links if run and run.serving and not run.links.unknown else None
     peers = []
     for peer in node.roster.peers if node.roster else ():
-        seen = sighting_of(peer, run.roster, health.sightings or {}) if run and health else None
+        seen = reading_of(peer, run.roster, health.readings or {}) if run and health else None
         peers.append(
             {
                 "slot": peer.slot,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from imexd.nvidia.imex import links
 from imexd.nvidia.imex.ctl import READY
-from imexd.nvidia.imex.links import Link, Sightings
+from imexd.nvidia.imex.links import Link, LinkReadings
 from imexd.pacing import doubling
 from imexd.peers.model import Member, Roster
 from imexd.problem import Problem
@@ -27,7 +27,7 @@ def _keep_running(clocks: _Clocks, peers: list[Member], now: float) -> _Clocks:
 
 @dataclass
 class LinkHealth:
-    sightings: Sightings | None = None
+    readings: LinkReadings | None = None
     read_at: float = 0
     unknown: Problem | None = None  # why the last reading failed
     links: dict[Member, Link] = field(default_factory=dict)
@@ -41,11 +41,11 @@ class LinkHealth:
 
     def update(self, roster: Roster, launched: Roster, version: str, now: float) -> None:
         seen = {
-            peer: links.sighting_of(peer, launched, self.sightings or {}) for peer in roster.peers
+            peer: links.reading_of(peer, launched, self.readings or {}) for peer in roster.peers
         }
         self.links = {
-            peer: links.classify(peer, sighting, version, launched.digest)
-            for peer, sighting in seen.items()
+            peer: links.classify(peer, reading, version, launched.digest)
+            for peer, reading in seen.items()
         }
         broken = [peer for peer, link in self.links.items() if link not in _NOT_BROKEN]
         unreachable = [peer for peer in broken if self.links[peer] is Link.UNREACHABLE]
@@ -55,7 +55,7 @@ class LinkHealth:
             self._nudges = 0
         self._wanted = [p for p, s in seen.items() if p.serving or (s and s.state == READY)]
         enough = 2 * len(self._missing) <= len(self._wanted)
-        if enough and (self.sightings is not None or self.unknown or not roster.peers):
+        if enough and (self.readings is not None or self.unknown or not roster.peers):
             self._gate_open, self._short_since = True, None
         elif self._short_since is None:
             self._short_since = now
@@ -75,7 +75,7 @@ class LinkHealth:
         """What keeps the node unready under IMEXD_READY_WHEN=peers."""
         if self._gate_open:
             return None
-        if self.sightings is None:
+        if self.readings is None:
             return self.unknown or Problem("too-few-links", "waiting for the first link reading")
         return Problem(
             "too-few-links",

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from imexd.nvidia.fabric.history import Standing
-from imexd.nvidia.imex.ctl import QUERY_TIMEOUT, READY, Answer, Heard
+from imexd.nvidia.fabric.history import FabricHistory
+from imexd.nvidia.imex.ctl import QUERY_TIMEOUT, READY, Answer, Outcome
 from imexd.pacing import doubling
 from imexd.peers.model import NOWHERE, Roster, View
 from imexd.problem import Problem
@@ -43,7 +43,7 @@ class Run:
 
     @property
     def serving(self) -> bool:
-        return self.answer == Answer(Heard.STATE, READY)
+        return self.answer == Answer(Outcome.STATE, READY)
 
     def hosts_written(self, hosts: dict[str, str]) -> None:
         # A peer that only left is not worth a signal, which would shut the next one out for 5 s.
@@ -57,7 +57,7 @@ class Run:
 
 @dataclass
 class Node:
-    fabric: Standing
+    fabric: FabricHistory
     view: View = field(default_factory=View)
     nodes_changed_at: float = 0
     version: str = ""
@@ -113,17 +113,17 @@ class Node:
         run = self.run
         assert run
         run.answer, run.heard_at = answer, now
-        if answer.heard is Heard.SILENCE:
+        if answer.outcome is Outcome.NO_ANSWER:
             if not run.silences:
                 run.silent_since = max(run.started_at, now - QUERY_TIMEOUT)
             run.silences += 1
             run.state = ""
             return
         run.silences = 0
-        if answer.heard is Heard.STATE and answer.state != run.state:
+        if answer.outcome is Outcome.STATE and answer.state != run.state:
             run.state, run.state_since = answer.state, now
             run.was_ready |= run.serving
-        if answer.heard is not Heard.STRANGER and now - run.started_at >= STABLE_AFTER:
+        if answer.outcome is not Outcome.OTHER_IMEX and now - run.started_at >= STABLE_AFTER:
             self.failure, self.failures, self.failing_since = None, 0, None
 
     def stopping(self, cause: Cause, reason: Problem, kill_at: float) -> None:

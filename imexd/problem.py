@@ -36,3 +36,13 @@ class SettingError(ImexdError):
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__("bad-setting", cause, fix)
+
+
+def unexpected(job: str, error: BaseException) -> Problem:
+    """`job` is what failed, such as "following the peers"."""
+    if isinstance(error, ImexdError):
+        return error.problem
+    if isinstance(error, OSError):
+        fix = "check the limits on open files, processes and memory"
+        return Problem("task-failed", f"{job} failed: {error.strerror or error}", fix)
+    return Problem("internal", f"{job} failed: {error!r}", "report this as a bug in imexd")

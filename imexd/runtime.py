@@ -1,23 +1,27 @@
-"""The thread of a peer source. Its calls block, and must never hold supervision up."""
+"""Clocks, chance and threads. The rack simulation runs the same code on its own."""
 
+import random
 import threading
+import time
 from collections.abc import Callable
 
-from imexd.problem import Problem
+from imexd.problem import Problem, unexpected
 
 _LONGEST_REST = 3600
-_REST_AFTER_A_BUG = 5
+REST_AFTER_A_BUG = 5
 
 
 class Worker:
+    """A thread for calls that block, so that they hold nobody else up. No error ends it."""
+
     def __init__(
         self,
+        job: str,
         work: Callable[[], float],
-        finish: Callable[[], None],
         crashed: Callable[[Problem], None],
+        finish: Callable[[], None],
     ) -> None:
-        """`work` returns the seconds until it wants to be called again, unless woken."""
-        self._work, self._finish, self._crashed = work, finish, crashed
+        self._job, self._work, self._crashed, self._finish = job, work, crashed, finish
         self._woken = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -43,8 +47,29 @@ class Worker:
                 return self._finish()
             try:
                 rest = self._work()
-            except Exception as error:  # a bug here must show, and must not cost a job its IMEX
-                cause = f"internal error while following the peers: {error!r}"
-                self._crashed(Problem("internal", cause, "report this as a bug in imexd"))
-                rest = _REST_AFTER_A_BUG
+            except Exception as error:
+                self._crashed(unexpected(self._job, error))
+                rest = REST_AFTER_A_BUG
             self._woken.wait(min(rest, _LONGEST_REST))
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.random = random.Random()
+
+    def now(self) -> float:
+        """Seconds that never step, and are the same for all processes of this node."""
+        return time.monotonic()
+
+    def wall(self) -> float:
+        return time.time()
+
+    def worker(
+        self,
+        job: str,
+        work: Callable[[], float],
+        crashed: Callable[[Problem], None],
+        finish: Callable[[], None] = lambda: None,
+    ) -> Worker:
+        """`work` returns the seconds until it wants to be called again, unless woken."""
+        return Worker(job, work, crashed, finish)

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import signal
 from collections.abc import Iterator
 
 # Editors and web pages slip these in where nobody can see them.
@@ -39,3 +40,12 @@ def listed(names: list[str], most: int = 4) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was killed by signal {-status}"

@@ -10,7 +10,8 @@ import anyio
 from imexd import files
 from imexd import settings as imexd_settings
 from imexd.cli import screen
-from imexd.nvidia.fabric import smi, verdict
+from imexd.nvidia import calls
+from imexd.nvidia.fabric import verdict
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Reading, Verdict
 from imexd.problem import ImexdError
@@ -29,8 +30,8 @@ def read_capture(source: str) -> bytes:
 
 
 async def _read_gpus(settings: Settings) -> Reading:
-    async with open_children(settings.driver_root) as children:
-        return await smi.read(children, settings)
+    async with open_children() as children:
+        return await calls.read_fabric(children, settings)
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:

@@ -50,7 +50,7 @@ def _run(settings: Settings, environ: Mapping[str, str]) -> Problem | None:
     early_smi = None
     if settings.clique is None:
         with contextlib.suppress(ImexdError):  # the first reading finds and reports the same
-            early_smi = Child(tools.SMI, list(tools.SMI_QUERY), settings.driver_root)
+            early_smi = Child(tools.command(settings.driver_root, tools.SMI, *tools.SMI_QUERY))
 
     # Imports make many objects and almost no garbage, so collecting often only slows them.
     gc.set_threshold(50_000)

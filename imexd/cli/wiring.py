@@ -9,13 +9,14 @@ import structlog
 
 from imexd.nvidia.imex.config import Config
 from imexd.peers import saved
-from imexd.peers.model import PeerSource
 from imexd.problem import Problem
 from imexd.process.children import open_children
 from imexd.process.spawn import Child
+from imexd.runtime import Runtime
 from imexd.settings import Settings, misspelt
 from imexd.status.folder import StateFolder
 from imexd.status.reporter import Reporter
+from imexd.supervisor.connect import connect
 from imexd.supervisor.loop import Supervisor
 from imexd.supervisor.wakeup import Wakeup
 
@@ -53,17 +54,27 @@ async def _supervise(
 ) -> Problem | None:
     wakeup = Wakeup()
     remembered = saved.load(saved.path_for(settings))
-    source = _peer_source(settings, config, remembered, wakeup)
+    source, publisher, api_errors = connect(
+        settings,
+        config.given_nodes_file,
+        Runtime(),
+        remembered,
+        None,
+        lambda _: wakeup.set_from_thread(),
+        lambda _: None,
+    )
     reporter = Reporter(folder, settings.null_marker, config.given_nodes_file)
     early = [early_smi] if early_smi else []
-    async with open_children(settings.driver_root, *early) as children:
-        supervisor = Supervisor(settings, config, remembered, source, children, reporter, wakeup)
+    async with open_children(*early) as children:
+        supervisor = Supervisor(
+            settings, config, remembered, source, publisher, children, reporter, wakeup
+        )
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_collect_garbage)
             if listening:
                 from imexd.report.http import Server
 
-                tasks.start_soon(Server(reporter, source.api_errors).serve, listening)
+                tasks.start_soon(Server(reporter, api_errors).serve, listening)
             try:
                 fatal = await supervisor.run(early_smi)
             finally:
@@ -82,15 +93,3 @@ async def _collect_garbage() -> None:
     while True:
         await anyio.sleep(_COLLECT_EVERY)
         gc.collect()
-
-
-def _peer_source(
-    settings: Settings, config: Config, remembered: saved.Saved, wakeup: Wakeup
-) -> PeerSource:
-    if config.given_nodes_file:
-        from imexd.peers.file.source import FilePeers
-
-        return FilePeers(settings, config.given_nodes_file, wakeup.set_from_thread)
-    from imexd.peers.cluster import ClusterPeers
-
-    return ClusterPeers(settings, remembered, wakeup.set_from_thread)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from imexd.problem import ImexdError
+from imexd.process.spawn import Command
 
 SMI, IMEX, CTL = "nvidia-smi", "nvidia-imex", "nvidia-imex-ctl"
 SMI_QUERY = ("-q", "-x")  # XML works on every driver, and shows when it is cut off
@@ -49,3 +50,7 @@ def environment(driver_root: Path | None) -> dict[str, str]:
             environ[name] = ":".join(filter(None, [value, environ.get(name)]))
             break
     return environ
+
+
+def command(driver_root: Path | None, name: str, *arguments: str) -> Command:
+    return Command([find(name, driver_root), *arguments], environment(driver_root))

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable
 
 from imexd.kube.api import Api, ApiError
@@ -12,9 +11,7 @@ from imexd.peers.model import Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.saved import Saved, pod_identity
 from imexd.problem import ImexdError, Problem
-from imexd.records import Json
-from imexd.report.outbox import Outbox
-from imexd.runtime import Worker
+from imexd.runtime import Runtime
 from imexd.settings import USUAL_SLOTS, Settings
 
 # After a conflict the watch normally brings the winning write within this time, at no cost.
@@ -25,14 +22,22 @@ _REST_PER_MEMBER = 0.002
 
 
 class ClusterPeers:
-    def __init__(self, settings: Settings, saved: Saved, changed: Callable[[], None]) -> None:
-        self.view = View()
+    def __init__(
+        self,
+        settings: Settings,
+        api: Api,
+        pod: OwnPod,
+        runtime: Runtime,
+        saved: Saved,
+        adopted: Roster | None,
+        changed: Callable[[View], None],
+    ) -> None:
+        self.view = View(adopted)
         self._settings, self._saved, self._changed = settings, saved, changed
-        self._api = Api()
-        self.api_errors = self._api.errors
-        self._pod = OwnPod(self._api, settings)
-        self._outbox = Outbox(self._api, self._pod)
-        self._worker = Worker(self._pass, self._farewell, self._crashed)
+        self._api, self._pod, self._runtime = api, pod, runtime
+        self._worker = runtime.worker(
+            "following the peers", self._pass, self._crashed, self._farewell
+        )
         self._candidate: Candidate | None = None
         self._joined: Candidate | None = None
         self._membership: Membership | None = None
@@ -56,24 +61,20 @@ class ClusterPeers:
         self._candidate = candidate
         self._worker.start()
 
-    def publish(self, report: Json, *, serving: bool) -> None:
-        if self._outbox.put_report(report) or serving != self._serving:
+    def set_serving(self, serving: bool) -> None:
+        if serving != self._serving:
             self._serving = serving
             self._worker.wake()
-
-    def announce(self, problem: Problem, *, warning: bool) -> None:
-        self._outbox.put_event(problem, warning=warning)
-        self._worker.wake()
 
     def close(self, within: float) -> None:
         self._worker.stop(within)
 
     def _pass(self) -> float:
         """Bring the view up to date, make at most one round of writes, and say how long to rest."""
-        if (too_soon := self._look_at - time.monotonic()) > 0:
+        if (too_soon := self._look_at - self._runtime.now()) > 0:
             return too_soon
         step = self._look()
-        now = time.monotonic()
+        now = self._runtime.now()
         if roster := self.view.roster:
             self._look_at = now + _REST_PER_MEMBER * (len(roster.peers) - USUAL_SLOTS)
         look_again = math.inf if step.look_again_in is None else step.look_again_in
@@ -109,7 +110,7 @@ class ClusterPeers:
             view = view._replace(wait=trouble)
         if view != self.view:
             self.view = view
-            self._changed()
+            self._changed(self.view)
         return step
 
     def _saved_roster(self) -> Roster | None:
@@ -131,10 +132,7 @@ class ClusterPeers:
         if step.write and self._membership:
             return self._write_membership(step.write, self._membership, now)
         self._conflict = None
-        if self._outbox.due_at() <= now:
-            self._outbox.send_report()
-        self._outbox.send_events()
-        return self._outbox.due_at() - time.monotonic()
+        return math.inf
 
     def _write_membership(
         self, write: Callable[[], object], membership: Membership, now: float
@@ -153,8 +151,8 @@ class ClusterPeers:
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
-            self._write_at = time.monotonic() + membership.pause_after_conflict(
-                time.monotonic() - now
+            self._write_at = self._runtime.now() + membership.pause_after_conflict(
+                self._runtime.now() - now
             )
             self._conflict = now, seen
         return 0
@@ -182,19 +180,13 @@ class ClusterPeers:
     def _failed(self, error: ImexdError) -> None:
         self._failure = error.problem
         retry_after = error.retry_after if isinstance(error, ApiError) else 0
-        if error.problem.code == "api-forbidden" and self._pod.latest:
-            with contextlib.suppress(ApiError):  # the server is up, so `imexd domain` can hear why
-                self._outbox.send_report()
-        self._write_at = time.monotonic() + self._backoff.next_delay(retry_after)
+        self._write_at = self._runtime.now() + self._backoff.next_delay(retry_after)
 
     def _crashed(self, problem: Problem) -> None:
         self.view = self.view._replace(wait=problem, warnings=(problem,))
-        self._changed()
+        self._changed(self.view)
 
     def _farewell(self) -> None:
         with contextlib.suppress(ImexdError):
             if self._membership:
                 self._membership.leave()
-            if self._pod.latest:
-                self._outbox.send_report()
-                self._outbox.send_events()

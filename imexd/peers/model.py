@@ -3,12 +3,10 @@
 import functools
 import ipaddress
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from imexd.problem import Problem
-from imexd.records import Json
 
 CLIQUE_LABEL = "resource.nvidia.com/computeDomain.cliqueID"
 # Where unused slots point. A name without an address would be asked of cluster DNS without end,
@@ -76,26 +74,24 @@ class Candidate(NamedTuple):
 
 
 class PeerSource(Protocol):
-    """No method but `close` blocks. A source calls its `changed` callback after a new `view`."""
+    """No method but `close` blocks. A source hands each new view to its `changed` callback.
+
+    It is given the roster of an adopted IMEX, and treats it as one that it had found itself.
+    """
 
     view: View
 
-    @property
-    def api_errors(self) -> Mapping[str, int]: ...
+    def prepare(self, *, has_fabric: bool) -> None:
+        """The node's verdict is in: start loading whatever it will need."""
 
     def join(self, candidate: Candidate) -> None:
         """Enter a clique, and leave any other."""
 
-    def prepare(self, *, has_fabric: bool) -> None:
-        """The node's first verdict is in: start loading whatever it will need."""
+    def set_serving(self, serving: bool) -> None:
+        """Whether peers may count on this node's IMEX. Until told, a source changes nothing."""
 
-    def publish(self, report: Json, *, serving: bool) -> None:
-        """Tell the others how this node is doing."""
-
-    def announce(self, problem: Problem, *, warning: bool) -> None:
-        """Post an Event, if this source can."""
-
-    def close(self, within: float) -> None: ...
+    def close(self, within: float) -> None:
+        """Leave for good. A supervisor that is only replaced does not call this."""
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,14 +4,13 @@ import contextlib
 import os
 import signal
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import anyio
 
 from imexd.files import MIB
 from imexd.problem import ImexdError
-from imexd.process.spawn import Child
+from imexd.process.spawn import Child, Command
 
 # A call on a sick GPU can survive SIGKILL. With this many stuck, no more are made.
 MOST_STUCK_CALLS = 2
@@ -23,13 +22,12 @@ class Result(NamedTuple):
 
 
 class Children:
-    def __init__(self, driver_root: Path | None) -> None:
-        self._driver_root = driver_root
+    def __init__(self) -> None:
         self._living: dict[int, tuple[Child, anyio.Event]] = {}
         self._abandoned: list[Child] = []
 
-    def spawn(self, name: str, *arguments: str) -> Child:
-        return self.adopt(Child(name, list(arguments), self._driver_root))
+    def spawn(self, command: Command) -> Child:
+        return self.adopt(Child(command))
 
     def adopt(self, child: Child) -> Child:
         self._living[child.pid] = child, anyio.Event()
@@ -59,15 +57,15 @@ class Children:
         assert child.status is not None
         return child.status
 
-    async def run(self, name: str, *arguments: str, within: float, limit: int = MIB) -> Result:
+    async def run(self, command: Command, *, within: float, limit: int = MIB) -> Result:
         self._abandoned = [child for child in self._abandoned if child.status is None]
-        if sum(child.name == name for child in self._abandoned) >= MOST_STUCK_CALLS:
+        if sum(child.name == command.name for child in self._abandoned) >= MOST_STUCK_CALLS:
             raise ImexdError(
                 "stuck-calls",
-                f"{MOST_STUCK_CALLS} earlier calls of {name} hang and cannot be killed",
+                f"{MOST_STUCK_CALLS} earlier calls of {command.name} hang and cannot be killed",
                 "look for Xid errors in dmesg; the node probably needs a GPU reset or a reboot",
             )
-        return await self.collect(self.spawn(name, *arguments), within=within, limit=limit)
+        return await self.collect(self.spawn(command), within=within, limit=limit)
 
     async def collect(self, child: Child, *, within: float, limit: int) -> Result:
         output = bytearray()
@@ -103,8 +101,8 @@ class Children:
 
 
 @contextlib.asynccontextmanager
-async def open_children(driver_root: Path | None, *early: Child) -> AsyncIterator[Children]:
-    children = Children(driver_root)
+async def open_children(*early: Child) -> AsyncIterator[Children]:
+    children = Children()
     for child in early:
         children.adopt(child)
 

@@ -4,28 +4,37 @@ import contextlib
 import fcntl
 import os
 import signal
-from pathlib import Path
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from imexd.nvidia import tools
 from imexd.problem import ImexdError
 
 # A child would inherit our ignoring them.
 _RESET_SIGNALS = (signal.SIGHUP, signal.SIGPIPE, signal.SIGUSR1, signal.SIGXFSZ)
 
 
+class Command(NamedTuple):
+    arguments: list[str]  # the first is the program's path
+    environment: Mapping[str, str]
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.arguments[0])
+
+
 class Child:
     """A process in a group of its own. Its stdout and stderr arrive on `output`."""
 
-    def __init__(self, name: str, arguments: list[str], driver_root: Path | None) -> None:
-        self.name = name
+    def __init__(self, command: Command) -> None:
+        self.name = command.name
         self.status: int | None = None  # negative for a signal
-        path = tools.find(name, driver_root)
+        path = command.arguments[0]
         self.output, theirs = os.pipe()
         try:
             self.pid = os.posix_spawn(
                 path,
-                [path, *arguments],
-                tools.environment(driver_root),
+                command.arguments,
+                command.environment,
                 file_actions=[
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                     (os.POSIX_SPAWN_DUP2, theirs, 1),
@@ -78,12 +87,3 @@ def _tie_to_our_life(group: int) -> tuple[int, int]:
         fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
     return ends
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    try:
-        return f"was killed by {signal.Signals(-status).name}"
-    except ValueError:
-        return f"was killed by signal {-status}"

@@ -1,16 +1,19 @@
 """What this node tells the cluster about itself: its status annotation, and Events."""
 
+import contextlib
 import math
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 from imexd.kube.api import Api, ApiError, path_of
-from imexd.pacing import TokenBucket
+from imexd.pacing import Backoff, TokenBucket
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import FORMAT, STATUS_ANNOTATION
 from imexd.problem import Problem
 from imexd.records import Json, compact
+from imexd.runtime import Runtime
 
 # Every patch reaches each member's watch. So a report waits until it has stopped changing,
 # but not for ever; only the loss of readiness is urgent.
@@ -19,10 +22,15 @@ EVENT_BURST, EVENTS_PER_SECOND = 5, 1 / 60
 
 
 class Outbox:
-    """Filled by the supervisor, and emptied by the source's thread."""
+    """Filled by the supervisor, and emptied by a thread of its own. Only `close` blocks."""
 
-    def __init__(self, api: Api, pod: OwnPod) -> None:
-        self._api, self._pod = api, pod
+    def __init__(
+        self, api: Api, pod: OwnPod, runtime: Runtime, trouble: Callable[[Problem | None], None]
+    ) -> None:
+        """`trouble` is told why the reports do not get through, and None once they do."""
+        self._api, self._pod, self._runtime, self._trouble = api, pod, runtime, trouble
+        self._worker = runtime.worker("publishing the status", self._pass, trouble, self._farewell)
+        self._backoff = Backoff()
         self._lock = threading.Lock()
         self._report: Json = {}
         self._sent: Json = {}
@@ -31,19 +39,43 @@ class Outbox:
         self._event_budget = TokenBucket(EVENT_BURST, EVENTS_PER_SECOND)
         self._events_allowed = True
 
-    def put_report(self, report: Json) -> bool:
+    def publish(self, report: Json) -> None:
         with self._lock:
             if report == self._report:
-                return False
-            self._changed_at = time.monotonic()
+                return
+            self._changed_at = self._runtime.now()
             if self._report == self._sent:
                 self._waiting_since = self._changed_at
             self._report = report
-            return True
+        self._worker.start()
 
-    def put_event(self, problem: Problem, *, warning: bool) -> None:
-        if self._events_allowed and self._event_budget.take(time.monotonic()):
+    def announce(self, problem: Problem, *, warning: bool) -> None:
+        if self._events_allowed and self._event_budget.take(self._runtime.now()):
             self._events.append((problem, warning))
+            self._worker.start()
+
+    def close(self, within: float) -> None:
+        self._worker.stop(within)
+
+    def _pass(self) -> float:
+        if not self._pod.latest:
+            return 1  # the node has not entered a clique yet
+        try:
+            if self.due_at() <= self._runtime.now():
+                self.send_report()
+                self._backoff.reset()
+                self._trouble(None)
+        except ApiError as error:
+            self._trouble(error.problem)
+            return self._backoff.next_delay(error.retry_after)
+        self.send_events()
+        return self.due_at() - self._runtime.now()
+
+    def _farewell(self) -> None:
+        with contextlib.suppress(ApiError):
+            if self._pod.latest:
+                self.send_report()
+                self.send_events()
 
     def due_at(self) -> float:
         with self._lock:
@@ -60,7 +92,7 @@ class Outbox:
             text = compact({"v": FORMAT, "at": int(time.time()), **report})
             self._pod.patch(annotations={STATUS_ANNOTATION: text})
             with self._lock:
-                self._sent, self._waiting_since = report, time.monotonic()
+                self._sent, self._waiting_since = report, self._runtime.now()
 
     def send_events(self) -> None:
         """An Event that fails is dropped: the log and the status say the same."""

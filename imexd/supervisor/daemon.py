@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import anyio
 
-from imexd.nvidia.imex import ctl, failures, links, ports
+from imexd.nvidia import calls
+from imexd.nvidia.imex import failures, ports
 from imexd.nvidia.imex.config import Config
 from imexd.nvidia.imex.ctl import Answer, Outcome
 from imexd.nvidia.imex.log import DaemonLog
@@ -97,8 +98,8 @@ class DaemonWatch:
 
     async def _query(self) -> Answer:
         address, pid = self._run.roster.me.address, self.child.pid
-        answer = await ctl.query(
-            self._children, self.config, address, pid, self._settings.state_dir
+        answer = await calls.query(
+            self._children, self._settings, self.config, address, pid, self._settings.state_dir
         )
         if answer.outcome is Outcome.STATE and not self._port_is_ours:
             if ports.held_by_stranger(self.config.command_port, pid):
@@ -127,7 +128,9 @@ class DaemonWatch:
         before = health.readings, health.unknown
         try:
             own_id = run.roster.node_id(run.roster.me) or 0
-            health.readings = await links.read(self._children, self.config, own_id)
+            health.readings = await calls.read_links(
+                self._children, self._settings, self.config, own_id
+            )
             health.read_at, health.unknown = time.monotonic(), None
         except ImexdError as error:
             health.unknown = error.problem

@@ -8,8 +8,7 @@ import anyio
 import anyio.abc
 import structlog
 
-from imexd.nvidia import tools
-from imexd.nvidia.fabric import smi
+from imexd.nvidia import calls, tools
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex import version
@@ -20,6 +19,7 @@ from imexd.peers.model import Candidate, PeerSource
 from imexd.problem import ImexdError, Problem
 from imexd.process.children import Children
 from imexd.process.spawn import Child
+from imexd.report.publisher import Publisher
 from imexd.settings import Settings
 from imexd.status import published
 from imexd.status.folder import BEAT
@@ -47,6 +47,7 @@ class Supervisor:
         config: Config,
         remembered: saved.Saved,
         source: PeerSource,
+        publisher: Publisher,
         children: Children,
         reporter: Reporter,
         wakeup: Wakeup,
@@ -57,7 +58,7 @@ class Supervisor:
         seen = remembered.clique if same_pod and remembered.clique else None
         self._node = Node(FabricHistory(settings.expect_fabric, seen))
         self._node.has_started = same_pod and remembered.roster is not None
-        self._narrator = Narrator(source)
+        self._narrator, self._publisher = Narrator(publisher), publisher
         self._upkeep = Upkeep(settings, config, remembered, self._narrator)
         self._describer = Describer(settings, reporter.started_at)
         self._watch: DaemonWatch | None = None
@@ -78,6 +79,7 @@ class Supervisor:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)  # a second one must not spoil the exit status
         self._source.close(max(0.3, self._leave_by - time.monotonic()))
+        self._publisher.close(0.5)
         return self._fatal
 
     async def _supervise(self, tasks: anyio.abc.TaskGroup) -> None:
@@ -136,7 +138,11 @@ class Supervisor:
         assert roster
         try:
             self._upkeep.before_start(roster, skip_recovery=node.skips_recovery)
-            child = self._children.spawn(tools.IMEX, "-c", str(self._upkeep.config.path))
+            child = self._children.spawn(
+                tools.command(
+                    self._settings.driver_root, tools.IMEX, "-c", str(self._upkeep.config.path)
+                )
+            )
         except ImexdError as error:
             node.could_not_start(error.problem, now)
             return
@@ -158,7 +164,8 @@ class Supervisor:
             status, check=decision.check, given_signature=node.view.given_signature
         )
         unsettled = node.run.links.unsettled if node.run else ()
-        self._source.publish(published.from_status(status, unsettled), serving=decision.check)
+        self._source.set_serving(decision.check)
+        self._publisher.publish(published.from_status(status, unsettled))
 
     def _shut_down(self) -> None:
         if not self._node.shutting_down:
@@ -174,7 +181,9 @@ class Supervisor:
         node, retries = self._node, 0
         while True:
             clique = node.fabric.clique
-            node.fabric = node.fabric.after(await smi.read(self._children, self._settings, early))
+            node.fabric = node.fabric.after(
+                await calls.read_fabric(self._children, self._settings, early)
+            )
             early = None
             self._wakeup.set()
             self._source.prepare(has_fabric=node.fabric.reading.verdict is not Verdict.NO_FABRIC)
@@ -193,7 +202,10 @@ class Supervisor:
     async def _join(self, clique: str) -> None:
         node = self._node
         try:
-            node.version = await version.ask(self._children) or node.fabric.reading.driver
+            node.version = (
+                await calls.read_version(self._children, self._settings)
+                or node.fabric.reading.driver
+            )
         except ImexdError as error:
             if not node.has_started:  # mounts do not appear in a running container
                 self._fatal = error.problem

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import structlog
 
-from imexd.peers.model import PeerSource, Roster
+from imexd.peers.model import Roster
 from imexd.problem import Problem
 from imexd.records import Json
+from imexd.report.publisher import Publisher
 from imexd.status.model import Phase
 from imexd.supervisor.policy.decide import Decision
 
@@ -19,7 +20,7 @@ _SHARED = ("api-", "peer-", "misfit", "too-few-links")
 
 
 class Narrator:
-    def __init__(self, source: PeerSource) -> None:
+    def __init__(self, source: Publisher) -> None:
         self._source = source
         self._told: tuple[Phase, Problem] | None = None
         self._announced: Problem | None = None

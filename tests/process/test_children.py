@@ -15,11 +15,11 @@ from imexd.process.spawn import Child
 @pytest.mark.asyncio
 async def test_no_exit_status_or_output_is_lost_among_many_children():
     results = {}
-    async with open_children(None) as children, anyio.create_task_group() as tasks:
+    async with open_children() as children, anyio.create_task_group() as tasks:
 
         async def run(number):
             results[number] = await children.run(
-                "sh", "-c", f"echo {number}; exit {number}", within=60
+                tools.command(None, "sh", "-c", f"echo {number}; exit {number}"), within=60
             )
 
         for number in range(100):
@@ -29,21 +29,23 @@ async def test_no_exit_status_or_output_is_lost_among_many_children():
 
 @pytest.mark.asyncio
 async def test_endless_output_is_refused():
-    async with open_children(None) as children:
+    async with open_children() as children:
         with pytest.raises(ImexdError, match="more than the limit of 1 MiB"):
-            await children.run("yes", within=60)
+            await children.run(tools.command(None, "yes"), within=60)
 
 
 @pytest.mark.asyncio
 async def test_calls_that_survive_sigkill_do_not_pile_up(monkeypatch):
     survivors = []  # nothing here can really survive it, so the signal is held back
     monkeypatch.setattr(Child, "send", lambda child, *_: survivors.append(child.pid))
-    async with open_children(None) as children:
+    async with open_children() as children:
         try:
             for _ in range(2):
-                assert (await children.run("sleep", "600", within=0.01)).status is None
+                assert (
+                    await children.run(tools.command(None, "sleep", "600"), within=0.01)
+                ).status is None
             with pytest.raises(ImexdError, match="2 earlier calls of sleep hang"):
-                await children.run("sleep", "600", within=0.01)
+                await children.run(tools.command(None, "sleep", "600"), within=0.01)
         finally:
             for pid in survivors:
                 os.kill(pid, signal.SIGKILL)

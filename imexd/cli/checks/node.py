@@ -7,8 +7,7 @@ from pathlib import Path
 
 from imexd import files, probe
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
-from imexd.nvidia import tools
-from imexd.nvidia.fabric import smi
+from imexd.nvidia import calls, tools
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex import config as imex_config
@@ -27,10 +26,12 @@ CHANNELS = "dev/nvidia-caps-imex-channels"
 
 async def examine(settings: Settings) -> list[Check]:
     imex = ""
-    async with open_children(settings.driver_root) as children:
-        history = FabricHistory(settings.expect_fabric).after(await smi.read(children, settings))
+    async with open_children() as children:
+        history = FabricHistory(settings.expect_fabric).after(
+            await calls.read_fabric(children, settings)
+        )
         with contextlib.suppress(ImexdError):  # the check of the binary reports it
-            imex = await version.ask(children)
+            imex = await calls.read_version(children, settings)
     checks = [*_binaries(settings), _fabric(history), *_versions(settings, imex, history)]
     needs = _channels(settings)
     try:

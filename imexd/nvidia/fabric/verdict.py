@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from imexd.files import MIB
 from imexd.nvidia.fabric.parse import Gpu, parse
 from imexd.problem import ImexdError, Problem
 from imexd.records import Json
 from imexd.text import counted, listed, one_line
 
-OUTPUT_LIMIT = 8 * MIB
+OUTPUT_LIMIT = 8 * 2**20
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ERROR_TEXT = re.compile("lost|error|reset|unknown|fail|insufficient", re.IGNORECASE)

@@ -47,6 +47,9 @@ class Config:
     path: Path  # of the effective config
     nodes_file: Path  # what IMEX reads
     given_nodes_file: Path | None  # what the user writes, with IMEXD_PEERS=file
+    # In NVIDIA's pod, where its users look for the config and the nodes file. Two pods of a node
+    # can share that folder, so IMEX and ctl never read from it.
+    shared_copies: tuple[Path, Path] | None = None
 
     @property
     def server_port(self) -> int:

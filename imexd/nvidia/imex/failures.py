@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from imexd.nvidia.imex import version
 from imexd.nvidia.imex.ports import ONLY_ONE_IMEX, ONLY_ONE_IMEX_FIX
 from imexd.problem import Problem
-from imexd.process.spawn import describe_exit
+from imexd.text import describe_exit
 
 _MISMATCH = (
     "imex-version",

@@ -5,19 +5,15 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
-from imexd.files import MIB
 from imexd.nvidia.imex import version
-from imexd.nvidia.imex.config import Config
 from imexd.nvidia.imex.ctl import READY
-from imexd.nvidia.tools import CTL
 from imexd.peers.model import Member, Roster
 from imexd.problem import ImexdError, Problem
-from imexd.process.children import Children
 from imexd.records import Json, field
 from imexd.text import decode, listed, one_line
 
 TIMEOUT = 10
-OUTPUT_LIMIT = 128 * MIB  # the matrix of 1024 nodes
+OUTPUT_LIMIT = 128 * 2**20  # the matrix of 1024 nodes
 
 
 class Link(StrEnum):
@@ -41,20 +37,12 @@ class LinkReading(NamedTuple):
 LinkReadings = Mapping[int, LinkReading]
 
 
-def _unreadable(cause: str) -> ImexdError:
+def unreadable(cause: str) -> ImexdError:
     return ImexdError(
         "links-unknown",
         f"the links are unknown: `nvidia-imex-ctl -N -j` {cause}",
         "check that the command port (IMEX_CMD_PORT) is open between the nodes",
     )
-
-
-async def read(children: Children, config: Config, own_id: int) -> LinkReadings:
-    arguments = "-c", str(config.path), "-N", "-j"
-    status, output = await children.run(CTL, *arguments, within=TIMEOUT, limit=OUTPUT_LIMIT)
-    if status is None:
-        raise _unreadable(f"did not finish in {TIMEOUT} s")
-    return parse(output, own_id)
 
 
 def parse(output: bytes, own_id: int) -> LinkReadings:
@@ -71,11 +59,11 @@ def parse(output: bytes, own_id: int) -> LinkReadings:
     try:
         document, _ = json.JSONDecoder(object_hook=share_cells).raw_decode(text, text.index("{"))
     except (ValueError, RecursionError):
-        raise _unreadable(f"printed {one_line(text, 120)!r}") from None
+        raise unreadable(f"printed {one_line(text, 120)!r}") from None
     nodes = field(document, "nodes", {})
     ours = _row(nodes.get(str(own_id)))
     if not ours:
-        raise _unreadable("shows no connections for this node")
+        raise unreadable("shows no connections for this node")
     readings = {}
     for key, (_, word) in ours.items():
         if key.isdecimal() and len(key) < 6:

@@ -2,10 +2,6 @@
 
 import re
 
-from imexd.nvidia.tools import IMEX
-from imexd.process.children import Children
-from imexd.text import decode
-
 _NAMES_FROM = (570, 158, 1)
 _SIGNAL_FROM = (580,)
 _STATED = re.compile(r"IMEX version (?:is: *)?(\d{1,5}(?:\.\d{1,5}){1,3})", re.ASCII)
@@ -14,10 +10,6 @@ _STATED = re.compile(r"IMEX version (?:is: *)?(\d{1,5}(?:\.\d{1,5}){1,3})", re.A
 def stated_in(text: str) -> str:
     """The version in `--version` output or the daemon's first log line, or ""."""
     return found[1] if (found := _STATED.search(text)) else ""
-
-
-async def ask(children: Children) -> str:
-    return stated_in(decode((await children.run(IMEX, "--version", within=10)).output))
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """The peer source for a given nodes file. It needs no cluster."""
 
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from imexd import files
@@ -9,8 +8,7 @@ from imexd.peers.file import nodes_file
 from imexd.peers.model import GIVEN, Candidate, Member, Roster, View
 from imexd.probe import signature
 from imexd.problem import ImexdError, Problem
-from imexd.records import Json
-from imexd.runtime import Worker
+from imexd.runtime import Runtime
 from imexd.settings import Settings
 
 # Polled, because inotify misses changes on the shared file systems that such files live on.
@@ -28,11 +26,17 @@ def read_roster(path: Path, settings: Settings, clique: str) -> Roster:
 
 
 class FilePeers:
-    def __init__(self, settings: Settings, path: Path, changed: Callable[[], None]) -> None:
-        self.view = View()
-        self.api_errors: Mapping[str, int] = {}
+    def __init__(
+        self,
+        settings: Settings,
+        path: Path,
+        runtime: Runtime,
+        adopted: Roster | None,
+        changed: Callable[[View], None],
+    ) -> None:
+        self.view, self._runtime = View(adopted), runtime
         self._settings, self._path, self._changed = settings, path, changed
-        self._worker = Worker(self._poll, lambda: None, self._refuse)
+        self._worker = runtime.worker("reading the nodes file", self._poll, self._refuse)
         self._clique = ""
         self._last_seen = ""
         self._retry_at: float | None = None
@@ -44,10 +48,7 @@ class FilePeers:
     def prepare(self, *, has_fabric: bool) -> None:
         """There is nothing to load."""
 
-    def publish(self, report: Json, *, serving: bool) -> None:
-        """There is nobody to tell."""
-
-    def announce(self, problem: Problem, *, warning: bool) -> None:
+    def set_serving(self, serving: bool) -> None:
         """There is nobody to tell."""
 
     def close(self, within: float) -> None:
@@ -58,7 +59,7 @@ class FilePeers:
         if before not in ("", self._last_seen):
             return _POLL  # it may be half written: read it once it holds still
         roster = self.view.roster
-        retry = self._retry_at is not None and time.monotonic() >= self._retry_at
+        retry = self._retry_at is not None and self._runtime.now() >= self._retry_at
         moved = roster and roster.clique != self._clique
         if retry or moved or self._last_seen != self.view.given_signature:
             try:
@@ -67,7 +68,7 @@ class FilePeers:
                 self._refuse(error.problem)
             else:
                 self.view, self._retry_at = View(roster, given_signature=self._last_seen), None
-                self._changed()
+                self._changed(self.view)
         return _POLL
 
     def _refuse(self, problem: Problem) -> None:
@@ -76,5 +77,5 @@ class FilePeers:
         if roster and roster.clique != self._clique:
             roster = None
         self.view = View(roster, problem, (problem,) if roster else (), self._last_seen)
-        self._retry_at = time.monotonic() + _RETRY_BAD_FILE
-        self._changed()
+        self._retry_at = self._runtime.now() + _RETRY_BAD_FILE
+        self._changed(self.view)

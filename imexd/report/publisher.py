@@ -1,0 +1,27 @@
+"""Who hears of this node's state, apart from those who ask it."""
+
+from typing import Protocol
+
+from imexd.problem import Problem
+from imexd.records import Json
+
+
+class Publisher(Protocol):
+    def publish(self, report: Json) -> None: ...
+
+    def announce(self, problem: Problem, *, warning: bool) -> None: ...
+
+    def close(self, within: float) -> None: ...
+
+
+class Nobody:
+    """Without a cluster there is nobody to tell."""
+
+    def publish(self, report: Json) -> None:
+        pass
+
+    def announce(self, problem: Problem, *, warning: bool) -> None:
+        pass
+
+    def close(self, within: float) -> None:
+        pass

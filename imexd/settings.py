@@ -10,6 +10,7 @@ from imexd.probe import DEFAULT_STATE_DIR
 from imexd.problem import Problem, SettingError
 
 USUAL_SLOTS, MAX_SLOTS = 18, 1024
+MAX_CHANNELS = 2048  # the driver's default
 OVERRIDE_PREFIX = "IMEXD_SET_"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _LABEL_VALUE = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
@@ -38,6 +39,13 @@ def _node_count(text: str) -> int:
     if not re.fullmatch("[0-9]{1,4}", text) or not 1 <= int(text) <= MAX_SLOTS:
         raise ValueError(f"a whole number from 1 to {MAX_SLOTS}")
     return int(text)
+
+
+def _channels(text: str) -> tuple[int, ...]:
+    numbers = [part.strip() for part in text.split(",") if part.strip()]
+    if not all(re.fullmatch("[0-9]{1,4}", n) and int(n) < MAX_CHANNELS for n in numbers):
+        raise ValueError(f"channel numbers below {MAX_CHANNELS} with commas between, such as 0,1")
+    return tuple(sorted(set(map(int, numbers))))
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -108,6 +116,8 @@ class Settings:
         "resource.nvidia.com/computeDomain", _label_key, "the pod label that names the domain"
     )
     state_dir: Path = _setting(Path(DEFAULT_STATE_DIR), _path, "where imexd keeps its state")
+    holder: Path | None = _setting(None, _path, "the socket of a holder that runs by itself")
+    history_file: Path | None = _setting(None, _path, "where incidents and counters are kept")
     config: Path | None = _setting(None, _path, "the IMEX config to start from")
     nodes_file: Path | None = _setting(None, _path, "the nodes file")
     hosts_file: Path = _setting(Path("/etc/hosts"), _path, "where slot names get addresses")
@@ -128,8 +138,11 @@ class Settings:
     driver_root: Path | None = _setting(
         None, lambda text: Path(text).absolute(), "where NVIDIA's binaries and libraries are"
     )
+    channels: tuple[int, ...] = _setting((), _channels, "IMEX channel nodes to create, such as 0,1")
+    label_node: bool = _setting(False, boolean, "label the Node while a job can run on it")
     fabric_interval: float = _setting(60, positive_duration, "time between nvidia-smi calls")
     smi_timeout: float = _setting(60, positive_duration, "how long nvidia-smi may take")
+    ctl_timeout: float = _setting(3, positive_duration, "silence after which the node is not ready")
     hang_timeout: float = _setting(30, duration, "silence after which IMEX is replaced; 0: never")
     stop_timeout: float = _setting(5, duration, "time from SIGTERM to SIGKILL")
     recovery_timeout: float = _setting(1200, duration, "wait for lost importers; 0: for ever")

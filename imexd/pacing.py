@@ -1,26 +1,8 @@
 """Ways to not do something too often."""
 
-import random
-
 
 def doubling(first: float, most: float, attempt: int) -> float:
     return min(most, first * (1 << min(attempt, 30)))
-
-
-class Backoff:
-    """Growing delays, spread out so that nodes that failed together do not retry together."""
-
-    def __init__(self, first: float = 1, most: float = 30) -> None:
-        self._first, self._most = first, most
-        self._attempt = 0
-
-    def next_delay(self, at_least: float = 0) -> float:
-        ceiling = doubling(self._first, self._most, self._attempt)
-        self._attempt += 1
-        return at_least + random.uniform(ceiling / 4, ceiling)
-
-    def reset(self) -> None:
-        self._attempt = 0
 
 
 class TokenBucket:

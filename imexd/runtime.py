@@ -1,14 +1,32 @@
 """Clocks, chance and threads. The rack simulation runs the same code on its own."""
 
+import contextlib
 import random
 import threading
 import time
 from collections.abc import Callable
 
+from imexd.pacing import doubling
 from imexd.problem import Problem, unexpected
 
 _LONGEST_REST = 3600
 REST_AFTER_A_BUG = 5
+
+
+class Backoff:
+    """Growing delays, spread out so that nodes that failed together do not retry together."""
+
+    def __init__(self, chance: random.Random, first: float = 1, most: float = 30) -> None:
+        self._chance, self._first, self._most = chance, first, most
+        self._attempt = 0
+
+    def next_delay(self, at_least: float = 0) -> float:
+        ceiling = doubling(self._first, self._most, self._attempt)
+        self._attempt += 1
+        return at_least + self._chance.uniform(ceiling / 4, ceiling)
+
+    def reset(self) -> None:
+        self._attempt = 0
 
 
 class Worker:
@@ -48,7 +66,8 @@ class Worker:
             try:
                 rest = self._work()
             except Exception as error:
-                self._crashed(unexpected(self._job, error))
+                with contextlib.suppress(Exception):  # such as a second MemoryError
+                    self._crashed(unexpected(self._job, error))
                 rest = REST_AFTER_A_BUG
             self._woken.wait(min(rest, _LONGEST_REST))
 

@@ -3,8 +3,8 @@
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
 from urllib.parse import quote, urlencode
 
 from imexd.kube import credentials
@@ -25,8 +25,33 @@ def path_of(resource: str, namespace: str = "", name: str = "") -> str:
     root = {
         "leases": "/apis/coordination.k8s.io/v1",
         "computedomaincliques": "/apis/resource.nvidia.com/v1beta1",
+        "computedomains": "/apis/resource.nvidia.com/v1beta1",
     }.get(resource, "/api/v1")
+    namespace = "" if resource == "nodes" else namespace
     return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", resource, name]))
+
+
+class Watch(Protocol):
+    def read(self) -> list[Json] | None:
+        """The next events, or None once it has ended. Raises ApiError if it broke.
+
+        The real one blocks. A model returns [] for "none yet", and calls `wake` when it has more.
+        """
+
+    def close(self) -> None:
+        """May be called from any thread, and more than once."""
+
+
+class _Stream:
+    def __init__(self, response: Any, events: Iterator[list[Json]]) -> None:
+        self._response, self._events = response, events
+
+    def read(self) -> list[Json] | None:
+        return next(self._events, None)
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # it has ended, and given its connection back
+            self._response.shutdown()
 
 
 class Api:
@@ -68,26 +93,25 @@ class Api:
                 raise ValueError("the answer is not a JSON object")
             return answer
 
-    def watch(self, path: str, query: Mapping[str, str], seconds: int) -> Any:
-        """Open a watch. Its `shutdown()` may be called from another thread."""
+    def watch(
+        self, path: str, query: Mapping[str, str], seconds: int, wake: Callable[[], None]
+    ) -> Watch:
+        """`wake` is for a model of the server, whose `read` does not block."""
         query = {**query, "watch": "true", "timeoutSeconds": str(seconds)}
         with self._failures():
             # The server ends it on time, so a longer silence means a dead connection.
-            return self._send("GET", path, None, query, seconds + CONNECT_TIMEOUT)
+            response = self._send("GET", path, None, query, seconds + CONNECT_TIMEOUT)
+        return _Stream(response, self._events(response))
 
-    def events(self, watch: Any) -> Iterator[Json]:
+    def _events(self, response: Any) -> Iterator[list[Json]]:
         rest = b""
-        with self._failures():
-            try:
-                for chunk in watch.stream(65536):
-                    *lines, rest = (rest + chunk).split(b"\n")
-                    for event in map(json.loads, filter(None, lines)):
-                        if field(event, "type", "") == "ERROR":
-                            raise _refusal(field(event, "object.code", 500), event["object"], 0)
-                        yield event
-            except BaseException:
-                watch.close()
-                raise
+        with self._failures(), contextlib.closing(response):
+            for chunk in response.stream(65536):
+                *lines, rest = (rest + chunk).split(b"\n")
+                for event in map(json.loads, filter(None, lines)):
+                    if field(event, "type", "") == "ERROR":
+                        raise refusal(field(event, "object.code", 500), event["object"])
+                    yield [event]
 
     def _send(
         self, method: str, path: str, body: object, query: Mapping[str, str] | None, timeout: int
@@ -113,7 +137,7 @@ class Api:
         except ValueError:
             status = {"message": response.data[:200].decode(errors="replace")}
         retry_after = response.headers.get("Retry-After", "")
-        raise _refusal(response.status, status, int(retry_after) if retry_after.isdecimal() else 0)
+        raise refusal(response.status, status, int(retry_after) if retry_after.isdecimal() else 0)
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:
@@ -138,7 +162,7 @@ def _root_cause(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def _refusal(status: int, body: object, retry_after: int) -> ApiError:
+def refusal(status: int, body: object, retry_after: int = 0) -> ApiError:
     code, fix = {
         401: ("api-credentials", "check the service account token or the kubeconfig"),
         403: ("api-forbidden", "grant that verb to the account; `imexd doctor` checks each one"),

@@ -1,23 +1,21 @@
 """A local copy of some API objects, kept current by list and watch."""
 
-import contextlib
-import random
 import threading
-import time
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from imexd.kube.api import Api, ApiError
-from imexd.pacing import Backoff
+from imexd.kube.api import Api, ApiError, Watch
 from imexd.problem import Problem
 from imexd.records import Json, field
+from imexd.runtime import Backoff, Runtime
 
 T = TypeVar("T")
 
 # How long a watch lasts, and so the longest that a silent connection can hide a change.
 WATCH_SECONDS = (60, 90)
+_PUNCTUAL = 3  # how far from its time a watch may end
 _HEALTHY_WATCH = 10
-# A restarted server tells every node at once to list again. This spreads them out.
+# A restarted server makes every node list again. This spreads them out.
 RELIST_SPREAD = 10
 
 
@@ -35,12 +33,23 @@ def with_labels(labels: Mapping[str, str]) -> dict[str, str]:
     return {"labelSelector": ",".join(map("=".join, labels.items()))}
 
 
+def named(name: str) -> dict[str, str]:
+    """The one selector that the server indexes for every resource."""
+    return {"fieldSelector": f"metadata.name={name}"}
+
+
 class Mirror(Generic[T]):
-    """Keeps only what `parse` takes from each object, and calls `changed` from its own thread."""
+    """Keeps only what `parse` takes from each object, and calls `changed` from its own worker.
+
+    A watch is resumed only if the last one ended on time. After any other end the server may have
+    been restored from a backup, and would accept a watch from a version that it never reached or
+    has given out twice. So the mirror lists again, and a quiet cluster pays nothing.
+    """
 
     def __init__(
         self,
         api: Api,
+        runtime: Runtime,
         path: str,
         selector: Mapping[str, str],
         parse: Callable[[Json], T],
@@ -49,14 +58,20 @@ class Mirror(Generic[T]):
     ) -> None:
         self.listed = False
         self.problem: Problem | None = None
-        self._api, self._path, self._selector = api, path, selector
+        self._api, self._runtime, self._path, self._selector = api, runtime, path, selector
         self._parse, self._changed = parse, changed
         self._items: dict[str, tuple[int, T]] = {}
-        self._position: int | None = not_older_than  # None: ask for the very latest
+        self._position = 0
+        self._newest_seen: int | None = not_older_than  # None: ask for the very latest
+        self._written: list[Json] = []  # since the last list began, if it is still under way
+        self._must_list = True
         self._lock = threading.Lock()
-        self._stopped = threading.Event()
-        self._watch: Any = None
-        threading.Thread(target=self._run, daemon=True).start()
+        self._watch: Watch | None = None
+        self._opened_at = self._ends_at = self._retry_at = 0.0
+        self._backoff = Backoff(runtime.random)
+        job = f"watching {path.rpartition('/')[2]}"
+        self._worker = runtime.worker(job, self._pass, self._start_over, self._close_watch)
+        self._worker.start()
 
     def items(self) -> list[T]:
         with self._lock:
@@ -65,7 +80,9 @@ class Mirror(Generic[T]):
     def store(self, resource: Json) -> None:
         """Take in the answer to our own write, unless the watch is already past it."""
         with self._lock:
-            if version_of(resource) > (self._position or 0):
+            if self._must_list:
+                self._written.append(resource)
+            if version_of(resource) > self._position:
                 self._put(resource)
 
     def refresh(self, name: str) -> None:
@@ -82,72 +99,101 @@ class Mirror(Generic[T]):
                 self._put(resource)
 
     def stop(self) -> None:
-        self._stopped.set()
-        with contextlib.suppress(Exception):  # it may be closed, or not open yet
-            self._watch.shutdown()
+        self._worker.stop(0)
+        if watch := self._watch:
+            watch.close()
 
     def _put(self, resource: Json, *, deleted: bool = False) -> bool:
         name, version = field(resource, "metadata.name", ""), version_of(resource)
         known = self._items.get(name)
         if known and known[0] > version:
             return False
+        self._newest_seen = max(self._newest_seen or 0, version)
         if deleted:
             return self._items.pop(name, None) is not None
         self._items[name] = version, self._parse(resource)
         return not known or known[1] != self._items[name][1]
 
-    def _run(self) -> None:
-        backoff, must_list = Backoff(), True
-        while not self._stopped.is_set():
-            began, retry_after = time.monotonic(), 0
-            try:
-                if must_list:
-                    self._list()
-                    must_list = False
-                self._follow()
-                if time.monotonic() - began > _HEALTHY_WATCH:
-                    backoff.reset()
-                    continue
-            except ApiError as error:
-                retry_after = error.retry_after
-                if error.status in (410, 504):  # our position is too old, or ahead after a restore
-                    self._position = None if must_list else self._position
-                    must_list = True
-                if error.status == 410:
-                    self._stopped.wait(random.uniform(0.1, RELIST_SPREAD))
-                    continue
-                self._set_problem(error.problem)
-            self._stopped.wait(backoff.next_delay(retry_after))
+    def _pass(self) -> float:
+        if (too_soon := self._retry_at - self._runtime.now()) > 0:
+            return too_soon
+        try:
+            if self._watch:
+                return self._follow(self._watch)
+            if self._must_list:
+                self._list()
+            else:
+                self._open_watch()
+        except ApiError as error:
+            self._failed(error)
+        return 0
 
     def _list(self) -> None:
-        query = dict(self._selector)
-        if self._position is not None:
-            query |= from_cache(self._position)
-        answer = self._api.request("GET", self._path, query=query)
         with self._lock:
-            written_since = self._items if self._position is not None else {}
-            self._position = version_of(answer)
-            self._items = {k: item for k, item in written_since.items() if item[0] > self._position}
-            for resource in field(answer, "items", []):
+            self._written, floor = [], self._newest_seen
+        query = {**self._selector, **({} if floor is None else from_cache(floor))}
+        answer = self._api.request("GET", self._path, query=query)
+        if not version_of(answer) or "items" not in answer:  # it must not pass for an empty list
+            cause = f"the answer to a list of {self._path} is not a list"
+            raise ApiError(0, "api-error", cause, "check any proxy in front of the API server")
+        with self._lock:
+            self._items, self._must_list = {}, False
+            self._position = self._newest_seen = version_of(answer)
+            newer = [each for each in self._written if version_of(each) > self._position]
+            for resource in (*field(answer, "items", []), *newer):
                 self._put(resource)
         self.listed = True
         self._changed()
 
-    def _follow(self) -> None:
+    def _open_watch(self) -> None:
         query = {"resourceVersion": str(self._position), "allowWatchBookmarks": "true"}
-        seconds = random.randint(*WATCH_SECONDS)
-        self._watch = self._api.watch(self._path, {**self._selector, **query}, seconds)
-        if self._stopped.is_set():
-            self._watch.close()
-            return
+        seconds = self._runtime.random.randint(*WATCH_SECONDS)
+        self._watch = self._api.watch(
+            self._path, {**self._selector, **query}, seconds, self._worker.wake
+        )
+        self._opened_at = self._runtime.now()
+        self._ends_at = self._opened_at + seconds
         self._set_problem(None)
-        for event in self._api.events(self._watch):
-            kind, resource = field(event, "type", ""), field(event, "object", {})
-            with self._lock:
-                self._position = version_of(resource) or self._position
-                changed = kind != "BOOKMARK" and self._put(resource, deleted=kind == "DELETED")
-            if changed:
-                self._changed()
+
+    def _follow(self, watch: Watch) -> float:
+        events = watch.read()
+        if events is None:
+            if abs(self._runtime.now() - self._ends_at) < _PUNCTUAL:
+                self._close_watch()
+            else:
+                self._start_over(self.problem)
+            return 0
+        changed = False
+        with self._lock:
+            for event in events:
+                kind, resource = field(event, "type", ""), field(event, "object", {})
+                if version_of(resource) > self._position:
+                    self._position = version_of(resource)
+                    changed |= kind != "BOOKMARK" and self._put(resource, deleted=kind == "DELETED")
+        if changed:
+            self._changed()
+        return 0 if events else WATCH_SECONDS[1]
+
+    def _failed(self, error: ApiError) -> None:
+        if error.status == 410:  # routine: our position is too old
+            self._start_over(self.problem, self._runtime.random.uniform(0, RELIST_SPREAD))
+            return
+        if error.status == 504:  # the server is behind what we have seen, as after a restore
+            self._newest_seen = None
+        self._start_over(error.problem, error.retry_after)
+
+    def _start_over(self, problem: Problem | None, not_before: float = 0) -> None:
+        self._close_watch()
+        self._must_list = True
+        self._retry_at = self._runtime.now() + self._backoff.next_delay(not_before)
+        self._set_problem(problem)
+
+    def _close_watch(self) -> None:
+        if watch := self._watch:
+            self._watch = None
+            watch.close()
+            if self._runtime.now() - self._opened_at > _HEALTHY_WATCH:
+                self._backoff.reset()
 
     def _set_problem(self, problem: Problem | None) -> None:
         if problem != self.problem:

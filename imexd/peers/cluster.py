@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 
 from imexd.kube.api import Api, ApiError
-from imexd.pacing import Backoff, TokenBucket
+from imexd.pacing import TokenBucket
 from imexd.peers.membership import Membership, Step
 from imexd.peers.model import Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.saved import Saved, pod_identity
 from imexd.problem import ImexdError, Problem
-from imexd.runtime import Runtime
+from imexd.runtime import Backoff, Runtime
 from imexd.settings import USUAL_SLOTS, Settings
 
 # After a conflict the watch normally brings the winning write within this time, at no cost.
@@ -42,9 +42,9 @@ class ClusterPeers:
         self._joined: Candidate | None = None
         self._membership: Membership | None = None
         self._label_without_clique = False
-        self._serving = False
+        self._serving: bool | None = None
         self._failure: Problem | None = None
-        self._backoff = Backoff()
+        self._backoff = Backoff(runtime.random)
         self._look_at = self._write_at = 0.0
         self._conflict: tuple[float, object] | None = None  # when, and what we saw then
         # If something keeps undoing our writes, do not let the two of us flood the server.
@@ -53,7 +53,7 @@ class ClusterPeers:
     def prepare(self, *, has_fabric: bool) -> None:
         # NVIDIA's controller waits for an empty clique label. Otherwise a node without a fabric
         # has nothing to say, and spares the 25 MiB of the Kubernetes client.
-        self._label_without_clique = not has_fabric and self._settings.peers == "clique"
+        self._label_without_clique = not has_fabric and self._settings.peers != "pods"
         if has_fabric or self._label_without_clique:
             self._worker.start()
 
@@ -127,7 +127,9 @@ class ClusterPeers:
             self._move_to(candidate)
             return 0
         if self._label_without_clique and not candidate:
-            self._pod.enter("")
+            from imexd.peers.driver import factory
+
+            factory.without_fabric(self._api, self._settings, self._pod, self._runtime)
             self._label_without_clique = False
         if step.write and self._membership:
             return self._write_membership(step.write, self._membership, now)
@@ -163,18 +165,19 @@ class ClusterPeers:
             for mirror in self._membership.mirrors:
                 mirror.stop()
             self._membership = None
-        common = self._api, self._settings, self._pod, candidate, self._worker.wake
-        if self._settings.peers == "clique":
-            from imexd.peers.driver.clique import CliqueMembership
-
-            same_clique = self._saved.clique == candidate.clique
-            self._membership = CliqueMembership(
-                *common, self._saved.roster if same_clique else None
-            )
-        else:
+        common = self._api, self._settings, self._pod, self._runtime, candidate, self._worker.wake
+        if self._settings.peers == "pods":
             from imexd.peers.pods.membership import PodMembership
 
             self._membership = PodMembership(*common)
+        else:
+            from imexd.peers.driver import factory
+
+            known = (self.view.roster, self._saved.roster)
+            earlier = next(
+                (each for each in known if each and each.clique == candidate.clique), None
+            )
+            self._membership = factory.membership(*common, earlier)
         self._joined = candidate
 
     def _failed(self, error: ImexdError) -> None:

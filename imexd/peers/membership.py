@@ -17,7 +17,8 @@ class Membership(Protocol):
     @property
     def mirrors(self) -> Sequence[Mirror[Any]]: ...
 
-    def step(self, held: Roster | None, *, serving: bool) -> Step: ...
+    def step(self, held: Roster | None, *, serving: bool | None) -> Step:
+        """While `serving` is None, what peers see of this node's IMEX must stay as it is."""
 
     def pause_after_conflict(self, write_took: float) -> float:
         """Those who lost to the same write see its event together, and must not retry together."""

@@ -65,6 +65,7 @@ class View(NamedTuple):
     wait: Problem = Problem("joining", "looking for this node's peers")
     warnings: tuple[Problem, ...] = ()
     given_signature: str = ""  # of the given nodes file, as last read
+    stale: bool = False  # the roster is good only for the IMEX that runs; `wait` says why
 
 
 class Candidate(NamedTuple):

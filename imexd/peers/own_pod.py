@@ -14,6 +14,8 @@ class OwnPod:
         self.uid = settings.pod_uid
         self.latest: Json = {}
         self.gone = False
+        # Set by `enter`. Some of NVIDIA's Roles allow no patch, and then nothing is published.
+        self.writable = False
         self._api, self._settings = api, settings
 
     @property
@@ -45,6 +47,7 @@ class OwnPod:
         """Label the pod with its clique, and return its domain."""
         key, given = self._settings.domain_label, self._settings.domain
         self.patch(labels={CLIQUE_LABEL: clique})
+        self.writable = True
         if given and not self.label(key):
             self.patch(labels={key: given})  # peers select on it
         if not self.label(key):

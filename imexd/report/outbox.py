@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 
 from imexd.kube.api import Api, ApiError, path_of
-from imexd.pacing import Backoff, TokenBucket
+from imexd.pacing import TokenBucket
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import FORMAT, STATUS_ANNOTATION
 from imexd.problem import Problem
 from imexd.records import Json, compact
-from imexd.runtime import Runtime
+from imexd.runtime import Backoff, Runtime
 
 # Every patch reaches each member's watch. So a report waits until it has stopped changing,
 # but not for ever; only the loss of readiness is urgent.
@@ -30,7 +30,7 @@ class Outbox:
         """`trouble` is told why the reports do not get through, and None once they do."""
         self._api, self._pod, self._runtime, self._trouble = api, pod, runtime, trouble
         self._worker = runtime.worker("publishing the status", self._pass, trouble, self._farewell)
-        self._backoff = Backoff()
+        self._backoff = Backoff(runtime.random)
         self._lock = threading.Lock()
         self._report: Json = {}
         self._sent: Json = {}
@@ -54,12 +54,15 @@ class Outbox:
             self._events.append((problem, warning))
             self._worker.start()
 
+    def set_usable(self, usable: bool) -> None:
+        self._usable = usable
+
     def close(self, within: float) -> None:
         self._worker.stop(within)
 
     def _pass(self) -> float:
-        if not self._pod.latest:
-            return 1  # the node has not entered a clique yet
+        if not self._pod.writable:
+            return 1
         try:
             if self.due_at() <= self._runtime.now():
                 self.send_report()
@@ -73,7 +76,7 @@ class Outbox:
 
     def _farewell(self) -> None:
         with contextlib.suppress(ApiError):
-            if self._pod.latest:
+            if self._pod.writable:
                 self.send_report()
                 self.send_events()
 
@@ -89,7 +92,7 @@ class Outbox:
         report = self._report
         if report != self._sent and not self._pod.gone:
             # The time lets a reader tell a report that an earlier container left behind.
-            text = compact({"v": FORMAT, "at": int(time.time()), **report})
+            text = compact({"v": FORMAT, "at": int(self._runtime.wall()), **report})
             self._pod.patch(annotations={STATUS_ANNOTATION: text})
             with self._lock:
                 self._sent, self._waiting_since = report, self._runtime.now()
@@ -104,7 +107,7 @@ class Outbox:
                 self._events_allowed = error.status != 403
 
     def _event(self, problem: Problem, warning: bool) -> Json:
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._runtime.wall()))
         return {
             "metadata": {"generateName": f"{self._pod.name[:200]}."},
             "involvedObject": {**self._pod.reference(), "namespace": self._pod.namespace},

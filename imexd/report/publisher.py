@@ -11,6 +11,9 @@ class Publisher(Protocol):
 
     def announce(self, problem: Problem, *, warning: bool) -> None: ...
 
+    def set_usable(self, usable: bool) -> None:
+        """Whether a job can run here. Until told, a publisher leaves the Node's label alone."""
+
     def close(self, within: float) -> None: ...
 
 
@@ -21,6 +24,9 @@ class Nobody:
         pass
 
     def announce(self, problem: Problem, *, warning: bool) -> None:
+        pass
+
+    def set_usable(self, usable: bool) -> None:
         pass
 
     def close(self, within: float) -> None:

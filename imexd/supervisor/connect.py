@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from imexd.peers.model import PeerSource, Roster, View
 from imexd.peers.saved import Saved
@@ -10,6 +10,9 @@ from imexd.problem import Problem
 from imexd.report.publisher import Nobody, Publisher
 from imexd.runtime import Runtime
 from imexd.settings import Settings
+
+if TYPE_CHECKING:
+    from imexd.kube.api import Api
 
 
 class Connections(NamedTuple):
@@ -26,6 +29,7 @@ def connect(
     adopted: Roster | None,
     changed: Callable[[View], None],
     trouble: Callable[[Problem | None], None],
+    api: "Api | None" = None,
 ) -> Connections:
     if given_nodes_file:
         from imexd.peers.file.source import FilePeers
@@ -37,7 +41,7 @@ def connect(
     from imexd.peers.own_pod import OwnPod
     from imexd.report.outbox import Outbox
 
-    api = Api()
+    api = api or Api()
     pod = OwnPod(api, settings)
     return Connections(
         ClusterPeers(settings, api, pod, runtime, saved, adopted, changed),

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import random
-import time
 from collections.abc import Callable
 
 from imexd import files
@@ -25,6 +23,7 @@ from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import annotation
 from imexd.problem import ImexdError, Problem
 from imexd.records import Json, field
+from imexd.runtime import Runtime
 from imexd.settings import Settings
 from imexd.text import decode
 
@@ -40,12 +39,14 @@ class CliqueMembership:
         api: Api,
         settings: Settings,
         pod: OwnPod,
+        runtime: Runtime,
         candidate: Candidate,
         changed: Callable[[], None],
         earlier: Roster | None,
     ) -> None:
         """`earlier` is the last roster of an imexd on this node, in this pod or one before."""
         self._api, self._settings, self._pod, self._candidate = api, settings, pod, candidate
+        self._runtime = runtime
         self._domain = pod.enter(candidate.clique)
         self._name = f"{self._domain}.{candidate.clique}"
         self._path = path_of(_RESOURCE, pod.namespace, self._name)
@@ -59,9 +60,10 @@ class CliqueMembership:
             self._news = left
         self._superseded = False
         self._labels = {settings.domain_label: self._domain, CLIQUE_LABEL: candidate.clique}
-        self._queue = JoinQueue(api, pod, self._labels)
+        self._queue = JoinQueue(api, pod, runtime, self._labels)
         self._mirror = Mirror(
             api,
+            runtime,
             path_of(_RESOURCE, pod.namespace),
             {"fieldSelector": f"metadata.name={self._name}"},
             lambda resource: resource,
@@ -69,7 +71,7 @@ class CliqueMembership:
         )
         self.mirrors = (self._mirror,)
 
-    def step(self, held: Roster | None, *, serving: bool) -> Step:
+    def step(self, held: Roster | None, *, serving: bool | None) -> Step:
         if self._candidate.names_work is False:
             return Step(View(wait=names_unsupported("NVIDIA's driver addresses nodes by names")))
         clique, node, slots = self._clique(), self._pod.node, self._settings.slots
@@ -84,8 +86,10 @@ class CliqueMembership:
             return Step(View(wait=rows.no_free_index(seen, slots)))
 
         me = Member(index, node, self._settings.pod_ip)
-        status = "Ready" if serving and kept else "NotReady"
         listed = seen.members.get(index)
+        if serving is None and listed:
+            serving = listed.serving
+        status = "Ready" if serving and kept else "NotReady"
         if not listed or listed[:3] != me[:3] or not self._is_complete(clique):
             if not held and slots - len(seen.taken) > 1 and (step := self._queue.wait(seen)):
                 return step._replace(view=View(wait=_ADDING_ROW))
@@ -109,7 +113,9 @@ class CliqueMembership:
     def pause_after_conflict(self, write_took: float) -> float:
         # All write to one object, so leave room for each of those who may still be trying.
         missing = self._settings.slots - len(field(self._clique(), "daemons", []))
-        return random.uniform(0, min(_LONGEST_PAUSE, 2 * write_took * max(missing, 2)))
+        return self._runtime.random.uniform(
+            0, min(_LONGEST_PAUSE, 2 * write_took * max(missing, 2))
+        )
 
     def catch_up(self) -> None:
         self._mirror.refresh(self._name)
@@ -121,7 +127,6 @@ class CliqueMembership:
             except ApiError as error:
                 if error.status not in (404, 409) or not attempts_left:
                     raise
-            time.sleep(random.uniform(0, 0.05))  # a whole rack leaves at once
             self.catch_up()
         return None
 

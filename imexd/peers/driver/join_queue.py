@@ -3,8 +3,6 @@
 Labelling the pod draws the ticket. The order only saves retries: nothing depends on it.
 """
 
-import time
-
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import from_cache, version_of, with_labels
 from imexd.peers.driver.rows import Rows
@@ -12,14 +10,15 @@ from imexd.peers.membership import Step
 from imexd.peers.model import View
 from imexd.peers.own_pod import OwnPod
 from imexd.records import field
+from imexd.runtime import Runtime
 
 _PATIENCE = 1  # with a queue that does not move
 
 
 class JoinQueue:
-    def __init__(self, api: Api, pod: OwnPod, labels: dict[str, str]) -> None:
+    def __init__(self, api: Api, pod: OwnPod, runtime: Runtime, labels: dict[str, str]) -> None:
         self._api, self._namespace, self._node = api, pod.namespace, pod.node
-        self._labels, self._ticket = labels, pod.version
+        self._runtime, self._labels, self._ticket = runtime, labels, pod.version
         self._ahead: list[str] | None = None
         self._rows_seen, self._moved_at = -1, 0.0
 
@@ -27,7 +26,7 @@ class JoinQueue:
         """What to do until it is this node's turn, or None if it is."""
         if self._ahead is None:
             return Step(View(), self._look_ahead)
-        now = time.monotonic()
+        now = self._runtime.now()
         if len(rows.taken) != self._rows_seen:
             self._rows_seen, self._moved_at = len(rows.taken), now
         rest = self._moved_at + _PATIENCE - now

@@ -1,8 +1,6 @@
 """Membership from pods and Leases: watches them, and carries out what `slots` plans."""
 
 import functools
-import random
-import time
 from collections.abc import Callable
 
 from imexd.kube.api import Api, path_of
@@ -13,6 +11,7 @@ from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods import objects, slots
 from imexd.peers.pods.objects import Lease
 from imexd.records import field
+from imexd.runtime import Runtime
 from imexd.settings import Settings
 
 
@@ -22,10 +21,11 @@ class PodMembership:
         api: Api,
         settings: Settings,
         pod: OwnPod,
+        runtime: Runtime,
         candidate: Candidate,
         changed: Callable[[], None],
     ) -> None:
-        self._api, self._pod = api, pod
+        self._api, self._pod, self._runtime = api, pod, runtime
         domain = pod.enter(candidate.clique)
         self._labels = {settings.domain_label: domain, CLIQUE_LABEL: candidate.clique}
         prefix = objects.slot_name_prefix(domain, candidate.clique)
@@ -43,15 +43,21 @@ class PodMembership:
 
         selector = with_labels(self._labels)
         self._pods = Mirror(
-            api, path_of("pods", pod.namespace), selector, objects.parse_pod, changed, pod.version
+            api,
+            runtime,
+            path_of("pods", pod.namespace),
+            selector,
+            objects.parse_pod,
+            changed,
+            pod.version,
         )
         self._leases = Mirror(
-            api, path_of("leases", pod.namespace), selector, objects.parse_lease, changed
+            api, runtime, path_of("leases", pod.namespace), selector, objects.parse_lease, changed
         )
         self.mirrors = (self._pods, self._leases)
 
-    def step(self, held: Roster | None, *, serving: bool) -> Step:
-        now, pods = time.time(), self._pods.items()
+    def step(self, held: Roster | None, *, serving: bool | None) -> Step:
+        now, pods = self._runtime.wall(), self._pods.items()
         remembered = {slot: at._replace(version="") for slot, at in self._known_leases.items()}
         self._known_leases = remembered | {lease.slot: lease for lease in self._leases.items()}
         view, write = slots.plan(self._me, pods, self._known_leases, held, now)
@@ -66,7 +72,7 @@ class PodMembership:
         return Step(view, action, min(deadlines, default=None))
 
     def pause_after_conflict(self, write_took: float) -> float:
-        return random.uniform(0, write_took)  # each goes on to another Lease anyway
+        return self._runtime.random.uniform(0, write_took)  # each goes on to another Lease anyway
 
     def catch_up(self) -> None:
         if self._last_lease:

@@ -107,6 +107,10 @@ class Settings:
     pod_uid: str = _setting("", _object_name, "its UID", "POD_UID")
     pod_ip: str = _setting("", _address, "its address", "POD_IP")
     domain: str = _setting("", _label_value, "the compute domain", "COMPUTE_DOMAIN_UUID")
+    domain_name: str = _setting("", _object_name, "its ComputeDomain", "COMPUTE_DOMAIN_NAME")
+    domain_namespace: str = _setting(
+        "default", _object_name, "that object's namespace", "COMPUTE_DOMAIN_NAMESPACE"
+    )
     slots: int = _setting(
         USUAL_SLOTS, _node_count, "slots in a clique", "MAX_NODES_PER_IMEX_DOMAIN"
     )
@@ -130,7 +134,9 @@ class Settings:
     peers: str = _setting("file", _one_of("pods", "clique", "file"), "pods, clique or file")
     addressing: str = _setting("auto", _one_of("auto", "names", "ips"), "auto, names or ips")
     slot_names: str = _setting(
-        "auto", _one_of("auto", "plain", "hashed"), "with clique peers: auto, plain or hashed"
+        "auto",
+        _one_of("auto", "plain", "hashed", "unpadded"),
+        "with clique peers: auto, plain, hashed or unpadded",
     )
     expect_nodes: int = _setting(1, _node_count, "members to wait for before the first start")
     expect_fabric: bool = _setting(False, boolean, "treat no fabric as an error")
@@ -153,6 +159,9 @@ class Settings:
     log_format: str = _setting("auto", _one_of("auto", "json", "console"), "json or console")
 
     overrides: Mapping[str, str] = field(default_factory=dict)
+    # What the release and the feature gates of NVIDIA's driver decide, for clique peers.
+    rows_in_domain: bool = False  # in the ComputeDomain's status, not in a ComputeDomainClique
+    may_patch_pod: bool = True
 
 
 # Variable name -> the field of Settings that it fills.
@@ -189,6 +198,7 @@ def load(environ: Mapping[str, str]) -> Settings:
 
 def require_pod_identity(settings: Settings) -> None:
     needed = ["POD_NAME", "POD_NAMESPACE"] + ["POD_IP"] * (settings.peers == "clique")
+    needed += ["NODE_NAME", "COMPUTE_DOMAIN_NAME"] * settings.rows_in_domain
     if missing := [name for name in needed if not getattr(settings, VARIABLES[name].name)]:
         raise SettingError(
             f"IMEXD_PEERS={settings.peers} needs {' and '.join(missing)}",

@@ -3,13 +3,13 @@ BIN := .venv/bin
 # The tests mostly wait, so they run on more workers than there are cores.
 WORKERS ?= 4
 
-.PHONY: dry-run test lint image-test soak bench mutants picture lock
+.PHONY: dry-run test lint image-test test-vm soak bench mutants picture lock
 
 dry-run: .venv/.runtime
 	$(BIN)/imexd dry-run $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image" $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not vm" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,6 +19,9 @@ lint: .venv/.dev
 
 image-test: .venv/.dev
 	$(BIN)/pytest -m image $(ARGS)
+
+test-vm: .venv/.dev
+	$(BIN)/pytest tests/vm -m vm $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -7,11 +7,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Mapping
-from typing import NoReturn
 
 from imexd import probe, settings
 from imexd.problem import ImexdError
 from imexd.sim.catalogue import SCENARIOS
+from imexd.version import VERSION
 
 COMMANDS = {
     "run": "supervise nvidia-imex until SIGTERM",
@@ -30,14 +30,6 @@ _RELEVANT = {
     "domain": ("IMEXD_DOMAIN_LABEL",),
     "dry-run": ("IMEXD_ADDRESSING", "IMEXD_READY_WHEN", "IMEXD_EXPECT_FABRIC"),
 }
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print(f"imexd {version('imexd')}")
-        parser.exit()
 
 
 def flag_of(variable: str) -> str:
@@ -81,7 +73,7 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
 
 def build_parser(only: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="imexd", description="Supervises NVIDIA's IMEX daemon.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"imexd {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command, about in COMMANDS.items():
         if only not in COMMANDS or only == command:

@@ -1,0 +1,3 @@
+"""Asking the installed metadata would slow every start."""
+
+VERSION = "0.2.0"

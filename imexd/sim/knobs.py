@@ -7,6 +7,9 @@ be changed while the binaries run. They record what happens to them in its `jour
 import os
 import time
 
+KERNEL = "simulated-kernel"  # the folder with the machine's own proc and dev
+CAPABILITY = "proc/driver/nvidia/capabilities/fabric-imex-mgmt"
+
 DEFAULTS = {
     "version": "580.95.05",
     "driver": "",  # the driver's version, if it is not IMEX's
@@ -17,12 +20,14 @@ DEFAULTS = {
     "smi-delay": "0",
     "start-delay": "1",
     "state": "",  # answer this in place of READY
-    "faults": "",  # any of crash, no-device, ignore-term, children, flood
+    "faults": "",  # any of crash, no-device, ignore-term, children, flood, deadlock, import-errors
     "importers": "",  # IDs of the nodes that have imported this one's memory
     "blocked": "",  # addresses that this node cannot exchange any packet with
     "blocked-command": "",  # addresses whose command port this node cannot reach
     "retry": "",  # seconds between a broken link's own attempts, if not 0.5 to 3
-    "ctl": "",  # hang, or hang-matrix
+    "ctl": "",  # hang, hang-matrix, or error-N for that code from every query
+    "ctl-delay": "0",  # seconds before -q answers
+    "devices": "",  # missing: imexd has to create them; kernel: the machine's own /proc and /dev
 }
 
 

@@ -2,18 +2,40 @@
 
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from imexd import files
 from imexd.nvidia import tools
-from imexd.sim.knobs import DEFAULTS, read
+from imexd.sim.knobs import CAPABILITY, DEFAULTS, KERNEL, read
 
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); from imexd.sim.launcher import launch; "
     "launch(sys.argv[2], sys.argv[3], sys.argv[4:])"
 )
+_PACKED = "usr/lib/simulator"
+# A host and a container see one root at different paths, and each has its own Python.
+# A SIGUSR1 that comes before the daemon answers is lost.
+_SCRIPT = """#!/bin/sh
+trap "" USR1
+root=${{0%/*}}/../.. python={python} packages={packages}
+[ -d "$root/knobs" ] || root={root}
+[ -x "$python" ] && [ -d "$packages/imexd/sim" ] || python=python3 packages=$root/{packed}
+exec "$python" -IS -c {program} "$packages" "$root" {name} "$@"
+"""
+_PROC_DEVICES = """Character devices:
+  1 mem
+195 nvidia
+195 nvidiactl
+234 nvidia-caps-imex-channels
+511 nvidia-caps
+
+Block devices:
+259 blkext
+"""
+_CAPABILITY = "DeviceFileMinor: 4323\nDeviceFileMode: 256\nDeviceFileModify: 1\n"
 
 
 class Entry(NamedTuple):
@@ -26,17 +48,29 @@ class Machine:
     def __init__(self, root: Path, **knobs: object) -> None:
         self.root = root.absolute()
         self.bin = self.root / "usr/bin"
+        self.kernel = self.root / KERNEL
+        self.management_device = self.kernel / "dev/nvidia-caps/nvidia-cap4323"
         self.install()
-        self.set(**knobs)
+        self.set(**{"devices": read(f"{self.root}/knobs/devices"), **knobs})
 
     def install(self) -> None:
-        packages = Path(__file__).parents[2]
+        words = {
+            "python": sys.executable,
+            "packages": str(Path(__file__).parents[2]),
+            "root": str(self.root),
+            "packed": _PACKED,
+            "program": _PROGRAM,
+        }
+        quoted = {key: shlex.quote(word) for key, word in words.items()}
         for name in (tools.SMI, tools.IMEX, tools.CTL):
-            words = [sys.executable, "-IS", "-c", _PROGRAM, str(packages), str(self.root), name]
-            # A SIGUSR1 that comes before the daemon answers is lost.
-            script = f'#!/bin/sh\ntrap "" USR1\nexec {shlex.join(words)} "$@"\n'
-            files.replace(self.bin / name, script, "the simulator")
+            files.replace(self.bin / name, _SCRIPT.format(name=name, **quoted), "the simulator")
             os.chmod(self.bin / name, 0o755)
+
+    def pack(self) -> None:
+        """Copy the simulator into the root, for a Python that does not have imexd."""
+        package = self.root / _PACKED / "imexd"
+        shutil.copytree(Path(__file__).parent, package / "sim", dirs_exist_ok=True)
+        (package / "__init__.py").touch()
 
     def set(self, **knobs: object) -> None:
         """An empty value restores the default."""
@@ -44,6 +78,22 @@ class Machine:
             if (name := key.replace("_", "-")) not in DEFAULTS:
                 raise KeyError(f"no knob is called {name}; there are {', '.join(DEFAULTS)}")
             files.replace(self.root / "knobs" / name, str(value), "the simulator")
+        if "devices" in knobs:
+            self._boot(str(knobs["devices"]))
+
+    def _boot(self, devices: str) -> None:
+        if devices not in ("", "missing", "kernel"):
+            raise KeyError(f"devices is {devices}, but must be empty, missing or kernel")
+        shutil.rmtree(self.kernel, ignore_errors=True)
+        # For a kernel that has the majors but no /proc/driver/nvidia. A root may be / itself.
+        top = self.root if devices == "kernel" else self.kernel
+        if not (top / "proc/self").exists():
+            files.replace(top / CAPABILITY, _CAPABILITY, "the simulator")
+        if devices != "kernel":
+            files.replace(self.kernel / "proc/devices", _PROC_DEVICES, "the simulator")
+            (self.kernel / "dev").mkdir()
+        if not devices:
+            files.replace(self.management_device, "511:4323", "the simulator")
 
     def replay(self, capture: bytes) -> None:
         (self.root / "smi-output").write_bytes(capture)

@@ -6,9 +6,19 @@ import os
 import queue
 import signal
 import socket
+import stat
 import time
 
-from imexd.sim.knobs import Knobs, hang, is_address, read, read_config, read_hosts
+from imexd.sim.knobs import (
+    CAPABILITY,
+    KERNEL,
+    Knobs,
+    hang,
+    is_address,
+    read,
+    read_config,
+    read_hosts,
+)
 from imexd.sim.mesh import Mesh, in_background, listen
 
 SIGNAL_WINDOW = 5
@@ -76,6 +86,8 @@ class Daemon:
             raise StartError(f"NvGpu Library version does not match GPU Driver version {driver}")
         if "no-device" in self._faults:
             raise StartError("Failed to open /dev/nvidiactl: No such file or directory")
+        if not _has_management_device(self._knobs):
+            raise StartError("Failed to allocate the IMEX session: NV_ERR_INSUFFICIENT_PERMISSIONS")
         try:  # one instance per kernel
             fcntl.flock(os.open(self._knobs.root, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -108,6 +120,8 @@ class Daemon:
     def _serve_commands(self, listener: socket.socket) -> None:
         while True:
             with contextlib.suppress(OSError), listener.accept()[0] as client:
+                if "deadlock" in self._knobs["faults"].split():
+                    hang()
                 rows = zip(self._nodes, self._mesh.words, strict=True)
                 lines = [(self._state, self._version), *rows]
                 client.sendall("".join(f"{one} {other}\n" for one, other in lines).encode())
@@ -160,6 +174,23 @@ def _receive_signals(
 ) -> None:
     while True:
         received.put((signal.sigwait(handled), time.monotonic()))
+
+
+def _has_management_device(knobs: Knobs) -> bool:
+    real = knobs["devices"] == "kernel"
+    top = "" if real else f"{knobs.root}/{KERNEL}"
+    words = read(f"{top}/proc/devices").split()
+    capability = (read(f"{top}/{CAPABILITY}") or read(f"{knobs.root}/{CAPABILITY}")).split()
+    try:
+        major, minor = int(words[words.index("nvidia-caps") - 1]), int(capability[1])
+        path = f"{top}/dev/nvidia-caps/nvidia-cap{minor}"
+        about = os.stat(path)
+    except (OSError, ValueError, IndexError):
+        return False
+    if not real:
+        return read(path) == f"{major}:{minor}"
+    right = stat.S_ISCHR(about.st_mode) and about.st_rdev == os.makedev(major, minor)
+    return right and os.access(path, os.R_OK)
 
 
 def _is_local(address: str) -> bool:

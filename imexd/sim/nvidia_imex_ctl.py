@@ -61,6 +61,10 @@ def main(knobs: Knobs, arguments: list[str]) -> int:
     if "-N" in arguments:
         print(_matrix(knobs, nodes, port))
         return 0
+    time.sleep(float(knobs["ctl-delay"]))
+    if knobs["ctl"].startswith("error-"):
+        print(f"Query Status returned error code: {knobs['ctl'].removeprefix('error-')}")
+        return 1
     answer = _answer(
         _ask(config.get("IMEX_CMD_BIND_INTERFACE_IP") or "127.0.0.1", port, None), None
     )

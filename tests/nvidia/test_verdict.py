@@ -3,7 +3,7 @@ import json
 import pytest
 
 from imexd.nvidia.fabric.history import FabricHistory
-from imexd.nvidia.fabric.verdict import Verdict, judge
+from imexd.nvidia.fabric.verdict import Verdict, given, judge
 from imexd.sim.nvidia_smi import report
 
 UUID = "0badcafe-0001-4002-8003-00000000beef"
@@ -114,13 +114,26 @@ def test_tray_driver_and_health_are_read(form):
     assert not judge(output("fabric", form).encode()).degraded
 
 
-def test_only_two_agreeing_readings_in_a_row_move_a_node():
-    here, there = (judge(output("fabric", clique=f"{UUID}.{n}").encode()) for n in (1, 2))
-    standing = FabricHistory().after(here)
-    for reading in (there, here, there, judge(b""), there, judge(output("absent").encode()), there):
-        standing = standing.after(reading)
-        assert standing.clique == here.clique
-    assert standing.after(there).clique == there.clique
+@pytest.mark.parametrize(
+    ("series", "clique", "moving_since"),
+    [
+        ("2", 1, 0),
+        ("22", 1, 0),
+        ("222", 2, None),
+        ("2!2", 2, None),
+        ("2!!", 1, 0),
+        ("2122", 1, 60),
+        ("233", 1, 30),
+        ("2333", 3, None),
+        ("221", 1, None),
+    ],
+)
+def test_a_move_needs_a_second_reading_a_whole_interval_later(series, clique, moving_since):
+    """A reading every 30 s shows a clique's number, or fails."""
+    history = FabricHistory().after(given("1"))
+    for step, shown in enumerate(series):
+        history = history.after(judge(b"") if shown == "!" else given(shown), 30 * step, 60)
+    assert (history.clique, history.moving_since) == (str(clique), moving_since)
 
 
 def test_real_captures_get_their_verdict_however_they_were_saved(samples):

@@ -15,8 +15,11 @@ class FabricHistory:
     clique: str | None = None  # the one to be in now
     tray: int | None = None
     reading: Reading = _NOT_READ_YET
+    moving_to: str | None = None  # another clique, which has been seen but not yet confirmed
+    moving_since: float | None = None
 
-    def after(self, reading: Reading) -> "FabricHistory":
+    def after(self, reading: Reading, now: float = 0, confirm_after: float = 0) -> "FabricHistory":
+        """A move needs a second reading, `confirm_after` seconds or more after the first."""
         if reading.verdict is Verdict.NO_FABRIC and (self.seen or self.expected):
             why = f"it was in clique {self.seen}" if self.seen else "IMEXD_EXPECT_FABRIC is set"
             problem = Problem(
@@ -25,11 +28,14 @@ class FabricHistory:
                 "check the NVLink switches and dmesg, then reset the GPUs",
             )
             reading = replace(reading, verdict=Verdict.ERROR, finding=problem)
-        if reading.clique and (self.clique is None or reading.clique == self.reading.clique):
-            return FabricHistory(
-                self.expected, reading.clique, reading.clique, reading.tray, reading
-            )
-        return replace(self, reading=reading)
+        if not reading.clique:
+            return replace(self, reading=reading)
+        if self.clique not in (None, reading.clique):
+            if self.moving_since is None or reading.clique != self.moving_to:
+                return replace(self, reading=reading, moving_to=reading.clique, moving_since=now)
+            if now - self.moving_since < confirm_after:
+                return replace(self, reading=reading)
+        return FabricHistory(self.expected, reading.clique, reading.clique, reading.tray, reading)
 
     @property
     def unread(self) -> bool:

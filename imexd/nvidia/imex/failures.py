@@ -4,6 +4,7 @@ import re
 import signal
 from collections.abc import Sequence
 
+from imexd.nvidia import devices
 from imexd.nvidia.imex import version
 from imexd.nvidia.imex.ports import ONLY_ONE_IMEX, ONLY_ONE_IMEX_FIX
 from imexd.problem import Problem
@@ -14,7 +15,10 @@ _MISMATCH = (
     "its version is not the driver's",
     "install the nvidia-imex package of exactly the driver's version",
 )
-# NVIDIA does not document these messages, so the patterns are wide. The first match counts.
+# Every start prints these, because LOG_FILE_NAME is empty.
+_HARMLESS = re.compile("failed to (open|chmod) IMEX log file")
+# Only "No matching network interface" has been published. The rest are guesses, and so are wide.
+# The first match counts.
 _KNOWN = {
     r"NV_ERR_IN_USE|already in use|(fail|unable|cannot).{0,30}bind(?!.*assign)": (
         "imex-in-use",
@@ -22,12 +26,12 @@ _KNOWN = {
         ONLY_ONE_IMEX_FIX,
     ),
     r"version.{0,80}(mismatch|not match|n't match|incompatible)|mismatch.{0,40}version": _MISMATCH,
-    r"/dev/nvidia|device node|device file": (
-        "imex-no-device",
-        "NVIDIA's device nodes are missing",
-        "load the driver, and give the container /dev/nvidiactl, the GPUs and /dev/nvidia-caps",
+    r"/dev/nvidia|device node|device file|imex.mgmt|NV_ERR_INSUFFICIENT_PERMISSIONS": (
+        devices.NO_DEVICE,
+        f"it cannot open {devices.MANAGEMENT} (in /dev/{devices.CAPS}), /dev/nvidiactl or a GPU",
+        devices.FIX,
     ),
-    r"(not|n't|unable|fail).{0,80}(node config|nodes? file|nodes_config)": (
+    r"no matching network interface|(not|n't|unable|fail).{0,80}(nodes?.config|nodes? file)": (
         "imex-not-listed",
         "it does not find this node's address in the nodes file",
         "check that the node's line is, or resolves to, an address of one of its interfaces",
@@ -40,11 +44,26 @@ _KNOWN = {
 }
 
 
-def explain(status: int, errors: Sequence[str], *, served: bool, imex: str, driver: str) -> Problem:
-    """`errors` are the daemon's last error lines; `served` is whether it ever answered."""
+def explain(
+    status: int,
+    errors: Sequence[str],
+    *,
+    served: bool,
+    imex: str,
+    driver: str,
+    device_problems: Sequence[Problem] = (),
+) -> Problem:
+    """`errors` are the daemon's last error lines; `served` is whether it ever answered.
+
+    `device_problems` are from `devices.ensure`, and name the cause whatever words IMEX has for it.
+    """
+    errors = [line for line in errors if not _HARMLESS.search(line)]
     ended = f"nvidia-imex {describe_exit(status)}"
     said = f"; its last error: {errors[-1]}" if errors else ""
     if not served and status >= 0:
+        for problem in device_problems:
+            if problem.code == devices.NO_DEVICE:
+                return Problem(problem.code, f"{ended}: {problem.cause}{said}", problem.fix)
         for pattern, (code, meaning, fix) in _KNOWN.items():
             if any(re.search(pattern, line, re.IGNORECASE) for line in errors):
                 return Problem(code, f"{ended}: {meaning}{said}", fix)

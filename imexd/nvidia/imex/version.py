@@ -17,7 +17,8 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def same(one: str, other: str) -> bool:
-    return _numbers(one) == _numbers(other)
+    """As far as both say: ctl can show 570.172 for 570.172.08, and NO_GPU for any version."""
+    return all(a == b for a, b in zip(_numbers(one), _numbers(other), strict=False))
 
 
 def takes_names(version: str) -> bool | None:

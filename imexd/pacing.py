@@ -12,8 +12,16 @@ class TokenBucket:
 
     def take(self, now: float, wanted: int = 1) -> int:
         """How many of `wanted` may go ahead."""
-        self._tokens = min(self._burst, self._tokens + (now - self._filled_at) * self._per_second)
-        self._filled_at = now
+        self._fill(now)
         granted = min(wanted, int(self._tokens))
         self._tokens -= granted
         return granted
+
+    def wait(self, now: float) -> float:
+        """Seconds until one may go ahead."""
+        self._fill(now)
+        return 0 if self._tokens >= 1 else (1.001 - self._tokens) / self._per_second
+
+    def _fill(self, now: float) -> None:
+        self._tokens = min(self._burst, self._tokens + (now - self._filled_at) * self._per_second)
+        self._filled_at = now

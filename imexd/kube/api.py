@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 from urllib.parse import quote, urlencode
 
+import urllib3
+
 from imexd.kube import credentials
 from imexd.problem import ImexdError
 from imexd.records import Json, field
@@ -55,18 +57,18 @@ class _Stream:
 
 
 class Api:
-    """Safe to share between threads. Nothing is imported or read until the first use."""
+    """Safe to share between threads. Nothing is read until the first use."""
 
     def __init__(self, context: str | None = None) -> None:
         self.errors: Counter[str] = Counter()
         self._context = context
-        self._client: Any = None
+        self._server: credentials.Server | None = None
 
-    def connect(self) -> Any:
-        if client := self._client:
-            return client
+    def connect(self) -> credentials.Server:
+        if server := self._server:
+            return server
         try:
-            self._client = client = credentials.new_client(self._context)
+            self._server = server = credentials.find_server(self._context)
         except Exception as error:  # a bad file surfaces as a YAML, key or type error too
             raise ApiError(
                 0,
@@ -74,7 +76,7 @@ class Api:
                 f"cannot load Kubernetes credentials: {error}",
                 "in a pod, mount the service account token; elsewhere set KUBECONFIG",
             ) from None
-        return client
+        return server
 
     def default_namespace(self) -> str:
         return credentials.default_namespace(self._context)
@@ -116,26 +118,33 @@ class Api:
     def _send(
         self, method: str, path: str, body: object, query: Mapping[str, str] | None, timeout: int
     ) -> Any:
-        client = self.connect()
+        server = self.connect()
         kind = "json-patch+json" if isinstance(body, list) else "merge-patch+json"
         headers = {
             "Accept": "application/json",
             "Content-Type": f"application/{kind if method == 'PATCH' else 'json'}",
             "User-Agent": "imexd",
         }
-        for secret in client.configuration.auth_settings().values():  # rereads a rotated token
-            headers[secret["key"]] = secret["value"]
-        url = client.configuration.host + quote(path) + (f"?{urlencode(query)}" if query else "")
-        timeouts = CONNECT_TIMEOUT, timeout
-        response = client.request(method, url, headers, body, _request_timeout=timeouts).response
+        response = server.pool.request(
+            method,
+            server.url + quote(path) + (f"?{urlencode(query)}" if query else ""),
+            body=None if body is None else json.dumps(body),
+            headers=headers | server.identity(),
+            timeout=urllib3.Timeout(connect=CONNECT_TIMEOUT, read=timeout),
+            retries=False,  # callers back off, with jitter
+            preload_content=False,
+        )
         if response.status < 300:
             return response
         if response.status == 401:
-            self._client = None  # read the credentials again: they may have been rotated
+            self._server = None  # read the credentials again: they may have been rotated
         try:
             status = json.loads(response.data)
         except ValueError:
             status = {"message": response.data[:200].decode(errors="replace")}
+        if response.status == 404 and not _is_from_server(status, response.data):
+            cause = "something in front of the API server answered 404"
+            raise ApiError(502, "api-error", cause, "check any proxy or load balancer on the way")
         retry_after = response.headers.get("Retry-After", "")
         raise refusal(response.status, status, int(retry_after) if retry_after.isdecimal() else 0)
 
@@ -146,7 +155,7 @@ class Api:
         except ApiError as error:
             self.errors[str(error.status)] += 1
             raise
-        except Exception as error:  # urllib3, ssl, JSON and the client's own, with no common base
+        except Exception as error:  # urllib3, ssl and JSON, with no common base
             self.errors["0"] += 1
             raise ApiError(
                 0,
@@ -154,6 +163,11 @@ class Api:
                 f"cannot reach the API server: {_root_cause(error)}",
                 "check the control plane and the network; behind a proxy, add it to NO_PROXY",
             ) from None
+
+
+def _is_from_server(status: object, text: bytes) -> bool:
+    """A proxy's 404 does not prove that an object is gone. The text is for a missing CRD."""
+    return field(status, "kind", "") == "Status" or text.strip() == b"404 page not found"
 
 
 def _root_cause(error: BaseException) -> str:

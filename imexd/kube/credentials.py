@@ -1,17 +1,27 @@
-"""Load the Kubernetes client and its credentials: from the pod, or from a kubeconfig."""
+"""Where the API server is, and how to prove who we are: from the pod, or from a kubeconfig.
+
+The Kubernetes package is slow to import and large, so a pod does without it unless a proxy is set.
+"""
 
 import contextlib
-import importlib.util
 import os
 import ssl
-import sys
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import urllib3
 
 from imexd.records import field
 
-_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
-# Their __init__ files only re-export, but pull in requests, OAuth, YAML and WebSockets.
-_EAGER_PACKAGES = ("kubernetes", "kubernetes.config", "kubernetes.utils")
+ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_CONNECTIONS = 4
+
+
+class Server(NamedTuple):
+    url: str
+    pool: urllib3.PoolManager
+    identity: Callable[[], dict[str, str]]  # headers, asked for anew since tokens rotate
 
 
 def _in_cluster(context: str | None) -> bool:
@@ -19,52 +29,53 @@ def _in_cluster(context: str | None) -> bool:
     return not chosen and bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
 
 
-def _skip_eager_imports() -> None:
-    """A pod needs none of them, and they would delay its slot."""
-    if "kubernetes" not in sys.modules:
-        for name in _EAGER_PACKAGES:
-            if spec := importlib.util.find_spec(name):
-                sys.modules[name] = importlib.util.module_from_spec(spec)
+def find_server(context: str | None) -> Server:
+    proxied = any(name.lower() in ("https_proxy", "http_proxy", "all_proxy") for name in os.environ)
+    return _from_pod() if _in_cluster(context) and not proxied else _from_package(context)
 
 
-def _configuration(context: str | None) -> Any:
-    if _in_cluster(context):
-        _skip_eager_imports()
-        from kubernetes.config.incluster_config import load_incluster_config as load
+def _from_pod() -> Server:
+    def identity() -> dict[str, str]:
+        return {"Authorization": f"Bearer {(ACCOUNT / 'token').read_text().strip()}"}
 
-        options: dict[str, object] = {}
-    else:
-        from kubernetes.config.kube_config import load_kube_config as load
+    identity()
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    pool = urllib3.PoolManager(maxsize=_CONNECTIONS, ssl_context=_trusting(ACCOUNT / "ca.crt"))
+    return Server(f"https://{f'[{host}]' if ':' in host else host}:{port}", pool, identity)
 
-        options = {"context": context, "persist_config": False}
+
+def _from_package(context: str | None) -> Server:
+    from kubernetes import config
     from kubernetes.client.configuration import Configuration
-
-    configuration = Configuration()
-    load(client_configuration=configuration, **options)
-    return configuration
-
-
-def new_client(context: str | None) -> Any:
-    configuration = _configuration(context)
-    configuration.retries = False  # callers back off, with jitter
-    configuration.keep_alive = True
-    configuration.connection_pool_maxsize = 4
     from kubernetes.client.rest import RESTClientObject
 
-    # This is the transport under ApiClient, which would add only pydantic and models to it.
-    client = RESTClientObject(configuration)
-    if configuration.verify_ssl and configuration.ssl_ca_cert:
-        # Python 3.13's strict default rejects the CAs of older clusters, which kubectl takes.
-        tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        client.pool_manager.connection_pool_kw["ssl_context"] = tls
-    return client
+    loaded: Any = Configuration()
+    if _in_cluster(context):
+        config.load_incluster_config(client_configuration=loaded)
+    else:
+        config.load_kube_config(client_configuration=loaded, context=context, persist_config=False)
+    loaded.connection_pool_maxsize = _CONNECTIONS
+    pool = RESTClientObject(loaded).pool_manager
+    if loaded.verify_ssl and loaded.ssl_ca_cert:
+        pool.connection_pool_kw["ssl_context"] = _trusting(loaded.ssl_ca_cert)
+
+    def identity() -> dict[str, str]:
+        return {secret["key"]: secret["value"] for secret in loaded.auth_settings().values()}
+
+    return Server(loaded.host, pool, identity)
+
+
+def _trusting(authority: Path | str) -> ssl.SSLContext:
+    tls = ssl.create_default_context(cafile=authority)
+    # Python 3.13's strict default rejects the CAs of older clusters, which kubectl takes.
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return tls
 
 
 def default_namespace(context: str | None) -> str:
     if _in_cluster(context):
-        with contextlib.suppress(OSError), open(_NAMESPACE_FILE) as file:
-            return file.read().strip()
+        with contextlib.suppress(OSError):
+            return (ACCOUNT / "namespace").read_text().strip()
         return "default"
     from kubernetes.config.kube_config import list_kube_config_contexts
 

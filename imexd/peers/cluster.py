@@ -1,6 +1,7 @@
 """The peer source for both kinds of membership in a cluster. One thread makes all its writes."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -41,7 +42,7 @@ class ClusterPeers:
         self._candidate: Candidate | None = None
         self._joined: Candidate | None = None
         self._membership: Membership | None = None
-        self._label_without_clique = False
+        self._last_known = View()
         self._serving: bool | None = None
         self._failure: Problem | None = None
         self._backoff = Backoff(runtime.random)
@@ -51,11 +52,10 @@ class ClusterPeers:
         self._write_budget = TokenBucket(burst=40, per_second=1)
 
     def prepare(self, *, has_fabric: bool) -> None:
-        # NVIDIA's controller waits for an empty clique label. Otherwise a node without a fabric
-        # has nothing to say, and spares the 25 MiB of the Kubernetes client.
-        self._label_without_clique = not has_fabric and self._settings.peers != "pods"
-        if has_fabric or self._label_without_clique:
+        if has_fabric:
             self._worker.start()
+        elif self._settings.peers != "pods" and not self._candidate and not self.view.roster:
+            self.join(Candidate("", None, None))  # NVIDIA's controller waits to hear of it
 
     def join(self, candidate: Candidate) -> None:
         self._candidate = candidate
@@ -96,11 +96,14 @@ class ClusterPeers:
         if held and candidate and held.clique != candidate.clique:
             held = None
         mirrors = self._membership.mirrors if self._membership and candidate == self._joined else ()
-        stale = next((mirror.problem for mirror in mirrors if mirror.problem), None)
-        trouble = stale or self._failure
-        if self._membership and mirrors and all(m.listed for m in mirrors) and not stale:
+        outdated = next((mirror.problem for mirror in mirrors if mirror.problem), None)
+        trouble = outdated or self._failure
+        if self._membership and mirrors and all(m.listed for m in mirrors) and not outdated:
             step = self._membership.step(held, serving=self._serving)
+            self._last_known = step.view
             self._saved = self._saved._replace(pod_uid="")  # the API server now knows better
+        elif held and held == self._last_known.roster:
+            step = Step(self._last_known)
         else:
             step = Step(View(held or (self._saved_roster() if trouble else None)))
         view = step.view
@@ -117,20 +120,18 @@ class ClusterPeers:
         """What this very pod had before its container was restarted."""
         roster, settings = self._saved.roster, self._settings
         same_pod = self._saved.pod_uid == pod_identity(settings)
-        if roster and same_pod and self._candidate and roster.clique == self._candidate.clique:
-            return roster if settings.pod_ip in ("", roster.me.address) else None
-        return None
+        same_clique = roster and self._candidate and roster.clique == self._candidate.clique
+        if not (roster and same_pod and same_clique and settings.pod_ip in ("", roster.me.address)):
+            return None
+        # A claim on a pod outlives its IMEX. Under NVIDIA's driver, it is the IMEX that counts.
+        since = roster.since if settings.peers == "pods" else self._runtime.wall()
+        return dataclasses.replace(roster, since=since)
 
     def _write(self, step: Step, now: float) -> float:
         self._api.connect()
         if (candidate := self._candidate) and candidate != self._joined:
             self._move_to(candidate)
             return 0
-        if self._label_without_clique and not candidate:
-            from imexd.peers.driver import factory
-
-            factory.without_fabric(self._api, self._settings, self._pod, self._runtime)
-            self._label_without_clique = False
         if step.write and self._membership:
             return self._write_membership(step.write, self._membership, now)
         self._conflict = None
@@ -161,7 +162,8 @@ class ClusterPeers:
 
     def _move_to(self, candidate: Candidate) -> None:
         if self._membership:
-            self._membership.leave()
+            if self._joined and self._joined.clique != candidate.clique:
+                self._membership.leave()
             for mirror in self._membership.mirrors:
                 mirror.stop()
             self._membership = None
@@ -186,7 +188,8 @@ class ClusterPeers:
         self._write_at = self._runtime.now() + self._backoff.next_delay(retry_after)
 
     def _crashed(self, problem: Problem) -> None:
-        self.view = self.view._replace(wait=problem, warnings=(problem,))
+        wait = self.view.wait if self.view.stale else problem
+        self.view = self.view._replace(wait=wait, warnings=(problem,))
         self._changed(self.view)
 
     def _farewell(self) -> None:

@@ -106,6 +106,10 @@ def clean_address(text: str) -> str:
     return "" if unusable or str(address) == NOWHERE else str(address)
 
 
+def is_loopback(address: str) -> bool:
+    return address.startswith(("127.", "::ffff:127.", "::ffff:7f")) or address == "::1"
+
+
 def names_unsupported(why: str) -> Problem:
     return Problem(
         "names-unsupported",

@@ -1,5 +1,7 @@
 """The pod that this supervisor runs in."""
 
+from collections.abc import Callable
+
 from imexd.kube.api import Api, ApiError, path_of
 from imexd.kube.mirror import version_of
 from imexd.peers.model import CLIQUE_LABEL
@@ -12,10 +14,13 @@ class OwnPod:
     def __init__(self, api: Api, settings: Settings) -> None:
         self.namespace, self.name = settings.pod_namespace, settings.pod_name
         self.uid = settings.pod_uid
-        self.latest: Json = {}
-        self.gone = False
-        # Set by `enter`. Some of NVIDIA's Roles allow no patch, and then nothing is published.
-        self.writable = False
+        self.latest: Json = {}  # the answer to the last patch
+        self.gone = False  # until a patch or a watch shows otherwise
+        self.ending = False
+        self.watched = False
+        # Some of NVIDIA's Roles allow no patch, so under its driver only `enter` sets this.
+        self.writable = settings.peers == "pods"
+        self.listeners: list[Callable[[Json], None]] = []
         self._api, self._settings = api, settings
 
     @property
@@ -29,19 +34,30 @@ class OwnPod:
     def label(self, key: str) -> str:
         return field(self.latest, ("metadata", "labels", key), "")
 
+    def saw(self, pod: Json) -> None:
+        """Take any pod that a watch has brought."""
+        if field(pod, "metadata.uid", "") == self.uid:
+            self.watched = True
+            self._take(pod)
+
     def patch(self, **metadata: Json) -> Json:
+        """With no arguments it stores nothing, and reads the pod without the right to `get`."""
         # With the UID, a patch cannot land on a successor of the same name.
         body = {"metadata": {**metadata, **({"uid": self.uid} if self.uid else {})}}
         try:
-            self.latest = self._api.request(
-                "PATCH", path_of("pods", self.namespace, self.name), body
-            )
+            pod = self._api.request("PATCH", path_of("pods", self.namespace, self.name), body)
         except ApiError as error:
             replaced = error.status in (409, 422) and "uid" in error.problem.cause.lower()
-            self.gone = bool(self.latest) and (error.status == 404 or replaced)
+            self.gone |= bool(self.latest) and (error.status == 404 or replaced)
             raise
-        self.uid = field(self.latest, "metadata.uid", "")
-        return self.latest
+        self.latest, self.uid = pod, field(pod, "metadata.uid", "") or self.uid
+        self._take(pod)
+        return pod
+
+    def _take(self, pod: Json) -> None:
+        self.gone, self.ending = False, bool(field(pod, "metadata.deletionTimestamp", ""))
+        for listener in self.listeners:
+            listener(pod)
 
     def enter(self, clique: str) -> str:
         """Label the pod with its clique, and return its domain."""

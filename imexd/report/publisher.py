@@ -14,6 +14,9 @@ class Publisher(Protocol):
     def set_usable(self, usable: bool) -> None:
         """Whether a job can run here. Until told, a publisher leaves the Node's label alone."""
 
+    def detach(self, within: float) -> None:
+        """Stop, while IMEX runs on. The Node keeps its label, unless the pod is being deleted."""
+
     def close(self, within: float) -> None: ...
 
 
@@ -27,6 +30,9 @@ class Nobody:
         pass
 
     def set_usable(self, usable: bool) -> None:
+        pass
+
+    def detach(self, within: float) -> None:
         pass
 
     def close(self, within: float) -> None:

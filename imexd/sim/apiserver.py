@@ -8,7 +8,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-from imexd.records import Json, field
 from imexd.sim.store import Store, matches, merge
 
 
@@ -57,8 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
             with contextlib.suppress(OSError):
                 self._watch(kind, query)
             return
-        with self.server.store.changed:
-            code, answer = self._answer(kind, name or field(body, "metadata.name", ""), query, body)
+        code, answer = 503, {"message": "simulated outage"}
+        if not self.server.down:
+            code, answer = self.server.store.answer(self.command, kind, name, query, body)
         data = json.dumps(answer).encode()
         self.send_response(code)
         self.send_header("Content-Length", str(len(data)))
@@ -66,29 +66,6 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     do_GET = do_POST = do_PUT = do_PATCH = _handle  # noqa: N815
-
-    def _answer(
-        self, kind: str, name: str, query: dict[str, str], body: Json
-    ) -> tuple[int, object]:
-        store = self.server.store
-        current = store.get(kind, name)
-        if self.server.down:
-            return 503, {"message": "simulated outage"}
-        if self.command == "POST":
-            return (409, {"message": "already exists"}) if current else (201, store.put(kind, body))
-        if not name:
-            items = store.select(kind, query.get("labelSelector", ""))
-            return 200, {"metadata": {"resourceVersion": str(len(store.history))}, "items": items}
-        if not current:
-            return 404, {"message": f"{kind} {name} not found"}
-        if self.command == "GET":
-            return 200, current
-        version = current["metadata"]["resourceVersion"]
-        if body["metadata"].get("resourceVersion", version) != version:
-            return 409, {"message": "the object has been modified"}
-        merged = merge(current, body)
-        assert isinstance(merged, dict)
-        return 200, store.put(kind, merged)
 
     def _watch(self, kind: str, query: dict[str, str]) -> None:
         store, selector = self.server.store, query.get("labelSelector", "")

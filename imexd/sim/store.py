@@ -51,6 +51,31 @@ class Store:
             self.changed.notify_all()
             return stored
 
+    def answer(
+        self, method: str, kind: str, name: str, query: dict[str, str], body: Json
+    ) -> tuple[int, Json]:
+        """The HTTP status and the answer to any request but a watch."""
+        with self.changed:
+            name = name or field(body, "metadata.name", "")
+            current, latest = self.get(kind, name), len(self.history)
+            if method == "POST":
+                return (
+                    (409, {"message": "already exists"}) if current else (201, self.put(kind, body))
+                )
+            if not name:
+                if int(query.get("resourceVersion", 0)) > latest:
+                    return 504, {"message": "Too large resource version"}
+                items = self.select(kind, query.get("labelSelector", ""))
+                return 200, {"metadata": {"resourceVersion": str(latest)}, "items": items}
+            if not current:
+                return 404, {"kind": "Status", "message": f"{kind} {name} not found"}
+            version = current["metadata"]["resourceVersion"]
+            if field(body, "metadata.resourceVersion", version) != version:
+                return 409, {"message": "the object has been modified"}
+            merged = merge(current, body)
+            assert isinstance(merged, dict)
+            return 200, current if merged == current else self.put(kind, merged)
+
     def delete(self, kind: str, name: str) -> None:
         with self.changed:
             self.history.append((kind, self._objects.pop((kind, name)), None))

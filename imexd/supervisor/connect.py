@@ -45,6 +45,8 @@ def connect(
     pod = OwnPod(api, settings)
     return Connections(
         ClusterPeers(settings, api, pod, runtime, saved, adopted, changed),
-        Outbox(api, pod, runtime, trouble),
+        Outbox(api, pod, runtime, trouble, label_node=settings.label_node)
+        if settings.may_patch_pod
+        else Nobody(),
         api.errors,
     )

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 from imexd import files
-from imexd.peers.model import clean_address
+from imexd.peers.model import clean_address, is_loopback
 from imexd.problem import ImexdError
 from imexd.settings import MAX_SLOTS
 from imexd.text import content_lines, decode, listed, one_line
@@ -59,7 +59,20 @@ def find_self(nodes: dict[str, int], path: Path, pod_ip: str, hosts_file: Path) 
         if unknown := [f"{node} (line {nodes[node]})" for node in nodes if not addresses[node]]:
             cause += f"; no address is known for {listed(unknown)}"
         raise _bad(path, cause, "add a line with this node's address")
+    _refuse_loopback(nodes, addresses, path)
     return found.popitem()
+
+
+def _refuse_loopback(nodes: dict[str, int], addresses: dict[str, list[str]], path: Path) -> None:
+    """A file that is all loopback describes one machine, as in the dry-run, and is let through."""
+    first = {node: found[0] for node, found in addresses.items() if found}
+    looped = [node for node, address in first.items() if is_loopback(address)]
+    for node in looped:
+        # A name without an address may be remote, but is no reason to doubt a literal address.
+        if len(looped) < len(first if node == first[node] else nodes):
+            cause = f"line {nodes[node]}, {node}, stands for the loopback address {first[node]}"
+            fix = "list an address that they can reach, or correct that name in /etc/hosts"
+            raise _bad(path, f"{cause}, which other nodes cannot reach", fix)
 
 
 def _read_hosts(path: Path) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """The peer source for a given nodes file. It needs no cluster."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from imexd.probe import signature
 from imexd.problem import ImexdError, Problem
 from imexd.runtime import Runtime
 from imexd.settings import Settings
+from imexd.text import content_lines, decode
 
 # Polled, because inotify misses changes on the shared file systems that such files live on.
 _POLL = 0.5
@@ -56,26 +58,39 @@ class FilePeers:
 
     def _poll(self) -> float:
         before, self._last_seen = self._last_seen, signature(str(self._path))
-        if before not in ("", self._last_seen):
-            return _POLL  # it may be half written: read it once it holds still
         roster = self.view.roster
+        if before != self._last_seen and (before or roster):
+            return _POLL  # it may be half written: read it once it holds still
         retry = self._retry_at is not None and self._runtime.now() >= self._retry_at
         moved = roster and roster.clique != self._clique
         if retry or moved or self._last_seen != self.view.given_signature:
-            try:
-                roster = read_roster(self._path, self._settings, self._clique)
-            except ImexdError as error:
-                self._refuse(error.problem)
-            else:
-                self.view, self._retry_at = View(roster, given_signature=self._last_seen), None
-                self._changed(self.view)
+            self._read()
         return _POLL
 
-    def _refuse(self, problem: Problem) -> None:
+    def _read(self) -> None:
+        try:
+            roster = read_roster(self._path, self._settings, self._clique)
+        except ImexdError as error:
+            self._refuse(error.problem, withdrawn=_is_withdrawn(self._path))
+            return
+        if signature(str(self._path)) == self._last_seen:
+            self.view, self._retry_at = View(roster, given_signature=self._last_seen), None
+            self._changed(self.view)
+
+    def _refuse(self, problem: Problem, *, withdrawn: bool = False) -> None:
         """A bad file leaves a running daemon with the nodes it has."""
         roster = self.view.roster
         if roster and roster.clique != self._clique:
             roster = None
-        self.view = View(roster, problem, (problem,) if roster else (), self._last_seen)
+        stale = bool(roster) and (withdrawn or self.view.stale)
+        self.view = View(roster, problem, (problem,) if roster else (), self._last_seen, stale)
         self._retry_at = self._runtime.now() + _RETRY_BAD_FILE
         self._changed(self.view)
+
+
+def _is_withdrawn(path: Path) -> bool:
+    """Emptying or deleting the file is how a scheduler says that the job is over."""
+    try:
+        return not any(content_lines(decode(files.read_limited(path, nodes_file.LIMIT, "", ""))))
+    except ImexdError:
+        return not os.path.exists(path)

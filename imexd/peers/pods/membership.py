@@ -6,13 +6,15 @@ from collections.abc import Callable
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import Mirror, with_labels
 from imexd.peers.membership import Step
-from imexd.peers.model import CLIQUE_LABEL, Candidate, Roster
+from imexd.peers.model import CLIQUE_LABEL, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods import objects, slots
 from imexd.peers.pods.objects import Lease
-from imexd.records import field
+from imexd.records import Json, field
 from imexd.runtime import Runtime
 from imexd.settings import Settings
+
+_LOOK_AGAIN = 30
 
 
 class PodMembership:
@@ -40,36 +42,60 @@ class PodMembership:
         )
         self._known_leases: dict[int, Lease] = {}
         self._last_lease = ""
+        self._established = True  # if it comes with a roster, as an adopted IMEX does
+        self._relabelled_at = 0.0
 
         selector = with_labels(self._labels)
-        self._pods = Mirror(
-            api,
-            runtime,
-            path_of("pods", pod.namespace),
-            selector,
-            objects.parse_pod,
-            changed,
-            pod.version,
-        )
-        self._leases = Mirror(
-            api, runtime, path_of("leases", pod.namespace), selector, objects.parse_lease, changed
-        )
+        pods, leases = path_of("pods", pod.namespace), path_of("leases", pod.namespace)
+        self._pods = Mirror(api, runtime, pods, selector, self._read_pod, changed, pod.version)
+        self._leases = Mirror(api, runtime, leases, selector, self._read_lease, changed)
         self.mirrors = (self._pods, self._leases)
 
     def step(self, held: Roster | None, *, serving: bool | None) -> Step:
         now, pods = self._runtime.wall(), self._pods.items()
-        remembered = {slot: at._replace(version="") for slot, at in self._known_leases.items()}
-        self._known_leases = remembered | {lease.slot: lease for lease in self._leases.items()}
-        view, write = slots.plan(self._me, pods, self._known_leases, held, now)
-        deadlines = [pod.deadline - now for pod in pods if pod.deadline and not pod.ended(now)]
+        self._established = bool(held) and (self._established or bool(serving))
+        self._recall_leases()
+        view, write = slots.plan(
+            self._me, pods, self._known_leases, held, now, established=self._established
+        )
+        if all(pod.uid != self._pod.uid for pod in pods):
+            return self._while_unlisted(view, held)
         action: Callable[[], object] | None = None
-        if not self._pod.gone and all(pod.uid != self._pod.uid for pod in pods):
-            action = self._relabel
-        elif isinstance(write, Lease):
+        if isinstance(write, Lease):
             action = functools.partial(self._write_lease, write)
         elif write:
             action = functools.partial(self._write_claim, write.claim)
-        return Step(view, action, min(deadlines, default=None))
+        deadlines = [pod.deadline - now for pod in pods if pod.deadline and not pod.ended(now)]
+        # The wall clock may step meanwhile.
+        return Step(view, action, min(*deadlines, _LOOK_AGAIN) if deadlines else None)
+
+    def _read_pod(self, resource: Json) -> objects.Pod:
+        self._pod.saw(resource)
+        return objects.parse_pod(resource)
+
+    def _read_lease(self, resource: Json) -> Lease:
+        lease = objects.parse_lease(resource, self._labels)
+        ours = field(resource, "metadata.name", "") == objects.slot_name(
+            self._me.prefix, lease.slot
+        )
+        return lease if ours else lease._replace(slot=-1)
+
+    def _recall_leases(self) -> None:
+        """What a Lease has lost is unknown, not changed."""
+        known = {slot: at._replace(version="") for slot, at in self._known_leases.items()}
+        for lease in self._leases.items():
+            before = known.get(lease.slot)
+            if before and lease.damaged and lease.holder == before.holder:
+                lease = lease._replace(address=before.address, pod_uid=before.pod_uid)
+            known[lease.slot] = lease
+        self._known_leases = known
+
+    def _while_unlisted(self, dropped: View, held: Roster | None) -> Step:
+        """Our pod has left the watch. Writing its labels shows whether it still exists."""
+        if not self._pod.gone:
+            return Step(View(held), self._relabel)
+        rest = self._relabelled_at + _LOOK_AGAIN - self._runtime.now()
+        return Step(dropped, look_again_in=rest) if rest > 0 else Step(dropped, self._relabel)
 
     def pause_after_conflict(self, write_took: float) -> float:
         return self._runtime.random.uniform(0, write_took)  # each goes on to another Lease anyway
@@ -82,7 +108,7 @@ class PodMembership:
         """The claim stays: a restarted container wants it back, and no other clique counts it."""
 
     def _relabel(self) -> None:
-        """Our pod has left the watch: it was deleted, or somebody took a label off."""
+        self._relabelled_at = self._runtime.now()
         self._pods.store(self._pod.patch(labels=self._labels))
 
     def _write_claim(self, claim: objects.Claim | None) -> None:

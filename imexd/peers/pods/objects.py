@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Mapping
 from datetime import datetime
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Pod(NamedTuple):
     serving: bool | None = None
     version: str = ""
     nodes_digest: str = ""
+    refuses: bool = False  # it says itself that it cannot be a member
 
     def ended(self, now: float) -> bool:
         return self.finished or (self.deadline is not None and self.deadline <= now)
@@ -61,6 +63,7 @@ class Lease(NamedTuple):
     pod_uid: str = ""
     acquired: float = 0
     version: str = ""  # empty for one that was deleted and is only remembered
+    damaged: bool = False  # its annotation is unreadable, or its labels hide it from the watch
 
 
 def timestamp(text: str) -> float | None:
@@ -90,12 +93,13 @@ def parse_pod(pod: Json) -> Pod:
         given_claim = ""  # made in the clique that the pod has just left
     address, claim = clean_address(given_address), parse_claim(given_claim)
     report = versioned(annotation(pod, STATUS_ANNOTATION), FORMAT)
+    refuses = not claim and field(report, "reason.code", "") in _REFUSALS
     defect = ""
     if given_claim and not claim:
         defect = f"its {SLOT_ANNOTATION} annotation is unreadable: {one_line(given_claim, 60)!r}"
     elif given_address and not address:
         defect = f"its address {one_line(given_address, 60)!r} is unusable"
-    elif not claim and field(report, "reason.code", "") in _REFUSALS:
+    elif refuses:
         defect = f"it says: {one_line(field(report, 'reason.cause', ''), 200)}"
     serving = field(report, "daemon", "") == "READY" if report else None
     unready = any(
@@ -103,9 +107,9 @@ def parse_pod(pod: Json) -> Pod:
         for condition in field(pod, "status.conditions", [])
     )
     return Pod(
-        field(pod, "metadata.name", ""),
-        field(pod, "metadata.uid", ""),
-        field(pod, "spec.nodeName", ""),
+        one_line(field(pod, "metadata.name", "")),
+        one_line(field(pod, "metadata.uid", "")),
+        one_line(field(pod, "spec.nodeName", "")),
         address,
         timestamp(field(pod, "metadata.creationTimestamp", "")) or 0,
         claim,
@@ -116,21 +120,24 @@ def parse_pod(pod: Json) -> Pod:
         serving,
         one_line(field(report, "version", ""), 40),
         one_line(field(report, "nodes_digest", ""), 16),
+        refuses,
     )
 
 
-def parse_lease(lease: Json) -> Lease:
+def parse_lease(lease: Json, labels: Mapping[str, str] | None = None) -> Lease:
+    """`labels` are those that it should have."""
     name, slot = field(lease, "metadata.name", "").rpartition("-")[::2]
     record = versioned(annotation(lease, LEASE_ANNOTATION), FORMAT)
-    # One that lost its labels is hidden from watches: let it look outdated, so it is rewritten.
-    labelled = field(lease, ("metadata", "labels", CLIQUE_LABEL), "")
+    labelled = field(lease, "metadata.labels", {}).items() >= (labels or {}).items()
+    address = clean_address(field(record, "address", ""))
     return Lease(
         int(slot) if name.startswith("imexd-") and slot.isdecimal() else -1,
-        field(lease, "spec.holderIdentity", ""),
-        clean_address(field(record, "address", "")),
-        field(record, "pod_uid", "") if labelled else "",
+        one_line(field(lease, "spec.holderIdentity", "")),
+        address,
+        one_line(field(record, "pod_uid", "")),
         timestamp(field(lease, "spec.acquireTime", "")) or 0,
         field(lease, "metadata.resourceVersion", ""),
+        not labelled or not record or bool(field(record, "address", "") and not address),
     )
 
 

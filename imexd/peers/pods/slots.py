@@ -4,17 +4,28 @@ A node first holds a slot's Lease, which is atomic, and then claims the slot on 
 Claims decide membership. Leases remember a node's slot and address while it has no pod.
 """
 
+import dataclasses
 import hashlib
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from imexd.peers.model import IPS, NAMES, Candidate, Member, Roster, View, names_unsupported
+from imexd.peers.pods.census import Census, Terms, terms_of
 from imexd.peers.pods.objects import Claim, Lease, Pod, slot_name
 from imexd.problem import Problem
 from imexd.text import listed
 
 _CLAIMING = Problem("joining", "claiming a slot")
+_SUPERSEDED = Problem(
+    "pod-superseded",
+    "this pod is being deleted, or a newer one is on the same node",
+    "delete this pod if it stays",
+)
+_DROPPED = Problem(
+    "pod-dropped",
+    "this pod is deleted or past its deletion deadline, so its peers no longer count it",
+    "find out what keeps it running, such as a finalizer or a stuck kubelet",
+)
 
 
 class Claimant(NamedTuple):
@@ -36,106 +47,65 @@ class Plan(NamedTuple):
     write: SetClaim | Lease | None = None
 
 
-class _Terms(NamedTuple):
-    slots: int
-    addressing: str
-
-    def __str__(self) -> str:
-        return f"{self.slots} slots addressed by {self.addressing}"
-
-
-class _Census:
-    """The claims that stand. Every node that sees the same pods comes to the same result."""
-
-    def __init__(self, live: list[Pod]) -> None:
-        self.live = live
-        # A node's older pod speaks for it until the newer one has made its claim.
-        by_age = sorted(live, key=lambda pod: pod.recency)
-        speaking = {pod.node: (pod.claim, pod) for pod in by_age if pod.claim}
-        claims = sorted(speaking.values(), key=lambda each: (each[0].since, each[1].node))
-        # The terms most members share; on a tie, those of the oldest claim.
-        votes = Counter(_Terms(claim.slots, claim.addressing) for claim, _ in claims)
-        self.terms = votes.most_common(1)[0][0] if votes else None
-        self.holders: dict[int, Pod] = {}
-        self.misfits = {pod.node: pod.defect for pod in by_age if pod.defect}
-        for claim, pod in claims:
-            if (theirs := _Terms(claim.slots, claim.addressing)) != self.terms:
-                self.misfits[pod.node] = f"it has {theirs}, and the clique has {self.terms}"
-            elif (first := self.holders.setdefault(claim.slot, pod)) is not pod:
-                self.misfits[pod.node] = f"it claims slot {claim.slot}, which {first.node} holds"
-        self.slot_of = {pod.node: slot for slot, pod in self.holders.items()}
-
-    def members(self, own_address: str) -> list[Member]:
-        by_address: dict[str, Member] = {}
-        for slot, pod in sorted(self.holders.items(), key=lambda e: e[1].recency, reverse=True):
-            if pod.address in by_address:  # a dead node's pod lingers, and its address is reused
-                newer = by_address[pod.address].node
-                self.misfits[pod.node] = f"its address {pod.address} now belongs to {newer}"
-            elif _loopback(pod.address) and not _loopback(own_address):
-                self.misfits[pod.node] = f"its address {pod.address} is a loopback address"
-            elif pod.address:
-                said = pod.serving, pod.version, pod.nodes_digest
-                by_address[pod.address] = Member(slot, pod.node, pod.address, *said)
-        return sorted(by_address.values())
-
-    def warnings(self, own_node: str) -> tuple[Problem, ...]:
-        fix = "run `imexd status` in its pod; give it the settings of the others, or delete it"
-        return tuple(
-            Problem("misfit", f"node {node} is left out: {why}", fix)
-            for node, why in sorted(self.misfits.items())
-            if node != own_node
-        )
-
-
 def plan(
-    me: Claimant, pods: Iterable[Pod], leases: Mapping[int, Lease], held: Roster | None, now: float
+    me: Claimant,
+    pods: Iterable[Pod],
+    leases: Mapping[int, Lease],
+    held: Roster | None,
+    now: float,
+    *,
+    established: bool = False,
 ) -> Plan:
-    """`held` is the roster of the last plan: what a running IMEX may rely on."""
+    """`held` is the roster of the last plan: what a running IMEX may rely on.
+
+    Nodes that start together may set out on different terms, so the majority can overrule a
+    member until it is `established`, which is once its IMEX has served.
+    """
     live = [pod for pod in pods if pod.node and not pod.ended(now)]
     mine = next((pod for pod in live if pod.uid == me.pod_uid), None)
     others = [pod for pod in live if pod.node != me.node]
     newest = max((pod.recency for pod in live if pod.node == me.node), default=None)
-    if not mine or mine.deadline is not None or mine.recency != newest:
-        return _leaving(others, held)
-
     claim = _own_claim(me, mine, held)
-    census = _Census([*others, mine._replace(claim=claim)])
+    pinned = terms_of(claim) if claim and held and established else None
+    if not mine or mine.deadline is not None or mine.recency != newest:
+        return Plan(_leaving(Census(others, leases, held, pinned), held, dropped=not mine))
+
+    census = Census([*others, mine._replace(claim=claim)], leases, held, pinned)
     if claim and me.node in census.slot_of:
         return _as_member(me, mine, claim, census, leases, held, now)
     earlier = [pod.claim.slot for pod in live if pod.node == me.node and pod.claim]
-    seeking = _seek(me, mine, _Census(others), leases, earlier, now)
+    seeking = _seek(me, mine, Census(others, leases), leases, earlier, now)
     # A claim that lost must not stand while its owner looks for another slot.
     return seeking._replace(write=SetClaim(None)) if mine.claim else seeking
 
 
-def _loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
-
-
-def _leaving(others: list[Pod], held: Roster | None) -> Plan:
-    """This pod is on its way out. It writes nothing, and keeps what it has unless that is taken."""
-    taken = held and held.me.slot in _Census(others).holders
-    wait = Problem(
-        "pod-superseded",
-        "this pod is being deleted, or a newer one is on the same node",
-        "delete this pod if it stays",
+def _leaving(census: Census, held: Roster | None, *, dropped: bool) -> View:
+    """This pod is on its way out. It writes nothing, and only its end stops its IMEX."""
+    wait = _DROPPED if dropped else _SUPERSEDED
+    if not held:
+        return View(wait=wait)
+    peers = tuple(
+        member
+        for member in census.members(held.me.address)
+        if member.slot != held.me.slot and member.address != held.me.address
     )
-    return Plan(View(None if taken else held, wait))
+    return View(dataclasses.replace(held, peers=peers), wait, (wait,), stale=True)
 
 
-def _own_claim(me: Claimant, mine: Pod, held: Roster | None) -> Claim | None:
+def _own_claim(me: Claimant, mine: Pod | None, held: Roster | None) -> Claim | None:
     if held:  # an edited annotation must not move a running daemon
-        return Claim(held.me.slot, me.slots, held.addressing, held.since)
-    if mine.claim and not _misfit(me, _Terms(mine.claim.slots, mine.claim.addressing)):
+        slots = len(held.nodes) if held.addressing == NAMES else me.slots
+        return Claim(held.me.slot, slots, held.addressing, held.since)
+    if mine and mine.claim and not _misfit(me, terms_of(mine.claim)):
         return mine.claim
     return None
 
 
-def _misfit(me: Claimant, terms: _Terms) -> Problem | None:
+def _misfit(me: Claimant, terms: Terms) -> Problem | None:
     if terms.slots != me.slots or me.addressing not in ("auto", terms.addressing):
         return Problem(
             "terms-differ",
-            f"the clique has {terms}, and this node is set to {_Terms(me.slots, me.addressing)}",
+            f"the clique has {terms}, and this node is set to {Terms(me.slots, me.addressing)}",
             "give it the same MAX_NODES_PER_IMEX_DOMAIN and IMEXD_ADDRESSING, "
             "or drain the rack and replace all of its pods",
         )
@@ -147,13 +117,13 @@ def _misfit(me: Claimant, terms: _Terms) -> Problem | None:
 def _seek(
     me: Claimant,
     mine: Pod,
-    census: _Census,
+    census: Census,
     leases: Mapping[int, Lease],
     earlier: list[int],
     now: float,
 ) -> Plan:
     by_version = NAMES if me.candidate.names_work else IPS
-    terms = census.terms or _Terms(
+    terms = census.terms or Terms(
         me.slots, by_version if me.addressing == "auto" else me.addressing
     )
     if problem := _misfit(me, terms):
@@ -161,7 +131,7 @@ def _seek(
     slot = _choose_slot(me, census, leases, earlier)
     if slot is None:
         return Plan(View(wait=_no_free_slot(me, census, leases)))
-    claim = SetClaim(Claim(slot, *terms, round(now, 3)))
+    claim = SetClaim(Claim(slot, *terms, round(max(now, mine.created), 3)))
     # With a Lease that is the node's already, the claim can go first: peers are waiting for it.
     # Not with addresses: should the pod end now, its line would fall back to the Lease's old one.
     known = leases.get(slot)
@@ -171,7 +141,7 @@ def _seek(
 
 
 def _choose_slot(
-    me: Claimant, census: _Census, leases: Mapping[int, Lease], earlier: list[int]
+    me: Claimant, census: Census, leases: Mapping[int, Lease], earlier: list[int]
 ) -> int | None:
     present = {pod.node for pod in census.live}
 
@@ -196,7 +166,7 @@ def _choose_slot(
     return min(choices)[2] if choices else None
 
 
-def _no_free_slot(me: Claimant, census: _Census, leases: Mapping[int, Lease]) -> Problem:
+def _no_free_slot(me: Claimant, census: Census, leases: Mapping[int, Lease]) -> Problem:
     by_node = {pod.node: pod for pod in census.live}
     holders = {slot: by_node[at.holder] for slot, at in leases.items() if at.holder in by_node}
     holders |= census.holders
@@ -220,7 +190,7 @@ def _lease_write(
 ) -> Lease | None:
     known = leases.get(slot, Lease(slot, ""))
     address = me.address or mine.address or known.address
-    wanted = known._replace(holder=me.node, address=address, pod_uid=me.pod_uid)
+    wanted = known._replace(holder=me.node, address=address, pod_uid=me.pod_uid, damaged=False)
     return None if wanted == known and known.version else wanted._replace(acquired=now)
 
 
@@ -228,12 +198,12 @@ def _as_member(
     me: Claimant,
     mine: Pod,
     claim: Claim,
-    census: _Census,
+    census: Census,
     leases: Mapping[int, Lease],
     held: Roster | None,
     now: float,
 ) -> Plan:
-    # Slots that only a Lease speaks for. A deleted one is put back, so its node keeps the slot.
+    # Slots that only a Lease speaks for. A lost one is put back, so its node keeps the slot.
     absent = [
         lease
         for slot, lease in sorted(leases.items())
@@ -244,7 +214,7 @@ def _as_member(
         SetClaim(claim)
         if mine.claim != claim
         else _lease_write(me, mine, claim.slot, leases, now)
-        or next((lease for lease in absent if not lease.version), None)
+        or next((at for at in absent if not at.version or (at.damaged and at.address)), None)
     )
     members = census.members(mine.address)
     myself = next((member for member in members if member.node == me.node), None)
@@ -253,21 +223,34 @@ def _as_member(
         why = census.misfits.get(me.node, "its status does not show its address yet")
         wait = Problem("no-address", f"this pod is left out: {why}", "check its status.podIP")
         return Plan(View(held, wait, (*warnings, wait) if held else warnings), write)
-    if claim.addressing == NAMES:
-        nodes = tuple(slot_name(me.prefix, slot) for slot in range(me.slots))
-    else:
-        # A node without an address of its own keeps its line, so its return restarts nobody.
+    if claim.addressing == IPS:
         nodes = _address_lines(members, [*absent, *_holders_leases(census, leases)])
+        nodes = held.nodes if held and _still_serves(held, members) else nodes
+    elif held:
+        nodes = held.nodes
+    else:
+        nodes = tuple(slot_name(me.prefix, slot) for slot in range(me.slots))
     peers = tuple(member for member in members if member is not myself)
     roster = Roster(me.candidate.clique, claim.addressing, nodes, myself, peers, claim.since)
     return Plan(View(roster, warnings=warnings), write)
 
 
-def _holders_leases(census: _Census, leases: Mapping[int, Lease]) -> list[Lease]:
+def _still_serves(held: Roster, members: list[Member]) -> bool:
+    """Only a member that lacks a line, or runs with other lines, is worth a restart."""
+    lines = set(held.nodes)
+    return all(
+        member.address in lines
+        and (member.node == held.me.node or member.nodes_digest in ("", held.digest))
+        for member in members
+    )
+
+
+def _holders_leases(census: Census, leases: Mapping[int, Lease]) -> list[Lease]:
     return [leases[slot] for slot in sorted(census.holders) if slot in leases]
 
 
 def _address_lines(members: list[Member], remembered: list[Lease]) -> tuple[str, ...]:
+    """A node without an address of its own keeps its line, so its return restarts nobody."""
     lines = {member.slot: member.address for member in members}
     used = {"", *lines.values()}
     for lease in remembered:

@@ -1,0 +1,115 @@
+import copy
+
+import pytest
+
+from imexd.kube.mirror import Mirror, with_labels
+from imexd.sim.store import Store
+from tests.support.stepped import MemoryApi, SteppedRuntime
+
+LABELS = {"clique": "a"}
+
+
+class Scene:
+    def __init__(self):
+        self.runtime = SteppedRuntime()
+        self.api, self.wakes = MemoryApi(self.runtime), []
+        self.put("first")
+        path, selector = "/api/v1/namespaces/ns/pods", with_labels(LABELS)
+        self.mirror = Mirror(
+            self.api, self.runtime, path, selector, self.parse, lambda: self.wakes.append(1)
+        )
+        self.runtime.run()
+
+    def parse(self, pod):
+        return pod["metadata"]["name"] + pod["note"]
+
+    def put(self, name, note="", labels=LABELS, **more):
+        return self.api.put("pods", name, metadata={"labels": labels}, note=note, **more)
+
+    def after(self, seconds):
+        self.runtime.run(seconds)
+        return sorted(self.mirror.items())
+
+
+@pytest.fixture
+def scene():
+    return Scene()
+
+
+def test_it_follows_changes_and_reports_only_those_that_it_keeps(scene):
+    scene.put("second")
+    scene.put("foreign", labels={"clique": "b"})
+    assert scene.after(1) == ["first", "second"]
+    scene.wakes.clear()
+    scene.put("second", ignored=1)
+    assert (scene.after(1), scene.wakes) == (["first", "second"], [])
+    scene.api.delete("pods", "first")
+    assert (scene.after(1), scene.wakes) == (["second"], [1])
+
+
+def test_a_quiet_hour_costs_only_watch_renewals(scene):
+    scene.after(3600)
+    assert scene.api.count("GET", "pods") == 1
+    assert 40 <= scene.api.count("WATCH", "pods") <= 61
+
+
+def test_an_outage_keeps_the_copy_and_is_retried_ever_more_slowly(scene):
+    scene.api.fault = lambda *_: 503
+    scene.api.cut()
+    scene.put("late")
+    assert scene.after(300) == ["first"]
+    assert scene.mirror.problem.code == "api-error"
+    assert 10 < len(scene.api.calls) < 30
+
+    scene.api.fault = lambda *_: None
+    assert (scene.after(31), scene.mirror.problem) == (["first", "late"], None)
+
+
+@pytest.mark.parametrize("writes_since", [0, 50], ids=["behind", "has overtaken"])
+def test_a_restored_server_is_read_anew_whatever_its_version(scene, writes_since):
+    backup = copy.deepcopy(scene.api.store.history)
+    for number in range(10):
+        scene.put("lost", str(number))
+    assert scene.after(1) == ["first", "lost9"]
+
+    scene.api.cut()
+    scene.api.store = Store()
+    for kind, _, resource in backup:
+        scene.api.store.put(kind, resource)
+    scene.put("new")
+    for number in range(writes_since):
+        scene.api.put("events", str(number))
+    assert scene.after(10) == ["first", "new"]
+
+
+def test_our_own_write_shows_at_once_and_never_undoes_a_later_one(scene):
+    scene.mirror.store(written := scene.put("first", "-ours"))
+    assert scene.mirror.items() == ["first-ours"]
+    scene.api.delete("pods", "first")
+    scene.after(1)
+    scene.mirror.store(written)
+    assert scene.mirror.items() == []
+
+
+def test_an_answer_that_is_no_list_does_not_empty_the_copy(scene):
+    scene.api.request = lambda *_, **__: {}
+    scene.api.cut()
+    assert (scene.after(10), scene.mirror.problem.code) == (["first"], "api-error")
+
+
+def test_a_bug_in_the_watch_is_shown_and_no_event_is_lost(scene):
+    scene.runtime.expects_bugs = True
+    scene.put("second", note=5)
+    scene.after(1)
+    assert "watching pods failed: TypeError" in scene.mirror.problem.cause
+    assert scene.after(20) == ["first"]
+
+    scene.put("second")
+    assert (scene.after(40), scene.mirror.problem) == (["first", "second"], None)
+
+
+def test_a_stopped_mirror_asks_nothing_more(scene):
+    scene.mirror.stop()
+    scene.api.calls.clear()
+    scene.after(300)
+    assert (scene.api.calls, scene.api.watches) == ([], {})

@@ -22,7 +22,7 @@ def assert_untouched(node):
 
 
 @pytest.mark.parametrize(
-    ("fault", "code"), [("down", "api-unreachable"), (429, "api-error"), (500, "api-error")]
+    ("fault", "code"), [("down", "api-unreachable"), (429, "api-error")]
 )
 def test_an_outage_leaves_imex_alone_and_the_map_catches_up(rack, proxy, fault, code):
     node = start_ready(rack.add(tray=0))

@@ -168,10 +168,12 @@ def test_a_node_moves_to_a_new_clique_after_two_readings(rack):
     assert (stays.starts, moves.status["daemon"]["restarts"]["clique-changed"]) == (1, 1)
 
 
-def test_a_node_without_a_fabric_asks_the_api_server_nothing(rack):
+def test_a_node_without_a_fabric_says_so_once_and_watches_nothing(rack):
     node = start_ready(rack.add(smi="no-fabric"))
 
-    assert (rack.requests(), node.starts) == ([], 0)
+    notes = until(lambda: rack.items("pods")[0]["metadata"].get("annotations"))
+    assert json.loads(notes["imexd/status"])["phase"] == "no-fabric"
+    assert ([each["verb"] for each in until(rack.requests)], node.starts) == (["patch"], 0)
 
 
 def test_a_pod_without_a_domain_says_so(rack):

@@ -106,17 +106,13 @@ def test_garbage_on_a_peer_is_named_and_reaches_no_file(rack):
     assert (node.ready, node.starts) == (True, 1)
 
 
-def test_on_a_collision_the_older_claim_wins_and_the_loser_moves(rack):
+def test_a_claim_on_a_members_slot_is_named_however_old_it_says_it_is(rack):
     node = start_ready(rack.add(tray=4))
-    rack.stand_in("younger", 4)
-    assert f"it claims slot 4, which {node.name} holds" in says(node, "misfit")
-    assert node.starts == 1
+    rack.stand_in("forger", 4, since_ms=1)
 
-    older = rack.stand_in("older", 4, since_ms=1)
-    until(lambda: node.ready and node.starts == 2)
-    assert node.status["slot"] != 4
-    assert node.lines[4][1] == older["status"]["podIP"]
-    assert node.status["daemon"]["restarts"]["slot-lost"] == 1
+    assert f"it claims slot 4, which {node.name} holds" in says(node, "misfit")
+    assert agree([node])
+    assert node.starts == 1
 
 
 def test_a_stripped_claim_or_label_is_put_back_without_a_restart(rack):

@@ -95,11 +95,12 @@ class ClusterPeers:
         candidate, held = self._candidate, self.view.roster
         if held and candidate and held.clique != candidate.clique:
             held = None
-        mirrors = self._membership.mirrors if self._membership and candidate == self._joined else ()
+        membership = self._membership if candidate == self._joined else None
+        mirrors = membership.mirrors if membership else ()
         outdated = next((mirror.problem for mirror in mirrors if mirror.problem), None)
         trouble = outdated or self._failure
-        if self._membership and mirrors and all(m.listed for m in mirrors) and not outdated:
-            step = self._membership.step(held, serving=self._serving)
+        if membership and all(mirror.listed for mirror in mirrors) and not outdated:
+            step = membership.step(held, serving=self._serving)
             self._last_known = step.view
             self._saved = self._saved._replace(pod_uid="")  # the API server now knows better
         elif held and held == self._last_known.roster:

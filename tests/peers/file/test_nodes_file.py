@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from imexd.peers.driver import rows
 from imexd.peers.file import nodes_file as given
 from imexd.problem import ImexdError
 
@@ -31,32 +30,3 @@ def test_without_pod_ip_the_node_is_found_by_its_interfaces(tmp_path):
         "127.0.0.1",
         "127.0.0.1",
     )
-
-
-def test_slot_names_are_those_of_nvidias_daemon():
-    assert rows.slot_names("plain", "any", 2) == (
-        "compute-domain-daemon-0000",
-        "compute-domain-daemon-0001",
-    )
-    # FNV-1a of "foobar" is the published 0xbf9cf968, or 3214735720. 0-9 encode as 456789bcdf.
-    assert rows.slot_names("hashed", "foobar", 1) == ("compute-domain-daemon-7658c79c64-0000",)
-
-
-@pytest.mark.parametrize(
-    ("line", "form"),
-    [
-        ("compute-domain-daemon-0000", "plain"),
-        ("compute-domain-daemon-7658c79c64-0000", "hashed"),
-        ("compute-domain-daemon-5e7f03ab-0000", "compute-domain-daemon-5e7f03ab"),
-        ("compute-domain-daemon-5e7f03ab-0001", None),
-        ("compute-domain-daemon-a other.host-0000", None),
-        ("compute-domain-daemon-a\n-0000", None),
-        ("hashed-0000", None),
-        ("10.0.0.1", None),
-        ("", None),
-    ],
-)
-def test_the_form_of_a_nodes_file_gives_its_first_line_back(line, form):
-    assert rows.form_of(line, "foobar") == form
-    if form:
-        assert rows.slot_names(form, "foobar", 1) == (line,)

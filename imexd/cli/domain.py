@@ -18,6 +18,7 @@ _MARKS = {
     "down": ("D", "D", "bad"),
     "version-mismatch": ("V", "V", "warn"),
     "nodes-file-mismatch": ("M", "M", "warn"),
+    "authentication-failed": ("A", "A", "warn"),
     "unknown": ("?", "?", "dim"),
     "self": ("·", ".", "dim"),
 }

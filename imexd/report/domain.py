@@ -15,7 +15,13 @@ from imexd.status import published
 from imexd.text import listed, one_line
 
 _NO_REPORT = "no-report"
-_BY_TELLING: list[str] = [Link.VERSION, Link.NODES_FILE, Link.UNREACHABLE, Link.DOWN]
+_BY_TELLING: list[str] = [
+    Link.VERSION,
+    Link.AUTHENTICATION,
+    Link.NODES_FILE,
+    Link.UNREACHABLE,
+    Link.DOWN,
+]
 
 
 @dataclass
@@ -172,6 +178,7 @@ def _link_problem(link: Link, culprit: NodeState, others: list[NodeState]) -> Pr
         Link.VERSION: f"{culprit.name} runs IMEX {culprit.pod.version or 'of another version'}, "
         f"and is refused by {them} ({versions})",
         Link.NODES_FILE: f"{culprit.name} holds another nodes file than {them}",
+        Link.AUTHENTICATION: f"authentication fails between {culprit.name} and {them}",
         Link.DOWN: f"IMEX does not answer between {culprit.name} and {them}",
     }[link]
     return Problem(fault.code, cause, fault.fix)

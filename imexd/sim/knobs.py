@@ -9,6 +9,7 @@ import time
 
 KERNEL = "simulated-kernel"  # the folder with the machine's own proc and dev
 CAPABILITY = "proc/driver/nvidia/capabilities/fabric-imex-mgmt"
+_STOCK_CONFIG = "/etc/nvidia-imex/config.cfg"
 
 DEFAULTS = {
     "version": "580.95.05",
@@ -16,7 +17,10 @@ DEFAULTS = {
     "clique": "5a1e0000-1111-4222-8333-00000000c0de.32766",
     "tray": "N/A",
     "address": "",  # the one interface address; else POD_IP, else whatever can be bound
-    "smi": "fabric",  # or no-fabric, absent, in-progress, failed, lost, degraded, hang, exit-N
+    # Or no-fabric (an H200), absent (an A100), all-na (a broken GB200), in-progress, failed, lost,
+    # degraded, misconfigured, unassigned, hang, exit-N.
+    "smi": "fabric",
+    "recovery": "None",  # the GPUs' recovery action
     "smi-delay": "0",
     "start-delay": "1",
     "state": "",  # answer this in place of READY
@@ -25,6 +29,7 @@ DEFAULTS = {
     "blocked": "",  # addresses that this node cannot exchange any packet with
     "blocked-command": "",  # addresses whose command port this node cannot reach
     "retry": "",  # seconds between a broken link's own attempts, if not 0.5 to 3
+    "chatter": "60",  # seconds between the log lines of those attempts
     "ctl": "",  # hang, hang-matrix, or error-N for that code from every query
     "ctl-delay": "0",  # seconds before -q answers
     "devices": "",  # missing: imexd has to create them; kernel: the machine's own /proc and /dev
@@ -54,10 +59,14 @@ def read(path: str) -> str:
         return ""
 
 
-def read_config(arguments: list[str]) -> dict[str, str]:
+def read_config(knobs: Knobs, arguments: list[str]) -> dict[str, str]:
     """Unforgiving on purpose: only a clean file works."""
-    lines = read(arguments[arguments.index("-c") + 1]).split("\n")
-    return dict(line.split("=", 1) for line in lines if "=" in line and line[0] != "#")
+    if "-c" in arguments:
+        text = read(arguments[arguments.index("-c") + 1])
+    else:
+        text = read(knobs.root + _STOCK_CONFIG) or read(_STOCK_CONFIG)
+        text = text or "IMEX_NODE_CONFIG_FILE=/etc/nvidia-imex/nodes_config.cfg"
+    return dict(line.split("=", 1) for line in text.split("\n") if "=" in line and line[0] != "#")
 
 
 def is_address(entry: str) -> bool:

@@ -6,24 +6,17 @@ import os
 import queue
 import signal
 import socket
-import stat
 import time
 
-from imexd.sim.knobs import (
-    CAPABILITY,
-    KERNEL,
-    Knobs,
-    hang,
-    is_address,
-    read,
-    read_config,
-    read_hosts,
-)
+from imexd.sim import nvidia_imex_log as says
+from imexd.sim.knobs import Knobs, hang, is_address, read, read_config, read_hosts
 from imexd.sim.mesh import Mesh, in_background, listen
+from imexd.sim.nvidia_imex_kernel import open_session
 
 SIGNAL_WINDOW = 5
 _TICK = 0.2
 _INIT_GPU = 0.05
+_IMPORT_INTERVAL = 1
 
 
 class StartError(Exception):
@@ -31,67 +24,69 @@ class StartError(Exception):
 
 
 class Daemon:
-    def __init__(self, knobs: Knobs, config: dict[str, str]) -> None:
-        self._knobs, self._config = knobs, config
+    def __init__(self, knobs: Knobs, config: dict[str, str], *, gpu: bool) -> None:
+        self.log = says.Log(config)
+        self._knobs, self._config, self._gpu = knobs, config, gpu
         self._version, self._faults = knobs["version"], knobs["faults"].split()
         self._numbers = tuple(map(int, self._version.split(".")))
         self._nodes = read(config.get("IMEX_NODE_CONFIG_FILE", "")).removesuffix("\n").split("\n")
         self._persist = f"{knobs.root}/persist.dat"
         self._state = "INIT_GPU"
-        self._log_file = 2
-        if log_file := config.get("LOG_FILE_NAME"):
-            self._log_file = os.open(log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-
-    def log(self, message: str, level: str = "INFO") -> None:
-        line = f"[{time.strftime('%b %d %Y %H:%M:%S')}] [{level}] [tid {os.getpid()}] {message}\n"
-        os.write(self._log_file, line.encode())
 
     def run(self) -> int:
-        self.log(
-            f"IMEX version {self._version} is running with the following configuration options"
-        )
+        heading = says.VERSION + ":" * (self._numbers >= (580,)) if self._gpu else says.NO_GPU
+        self.log.open(heading.format(self._version))
         own_id, address = self._identify()
-        self.log(f"Identified this node as ID {own_id}, using bind IP of '{address}'")
-        self._check_machine()
+        if not os.path.exists(self._persist):
+            self.log(says.NO_IMPORTERS)
+        if self._gpu:
+            if error := open_session(self._knobs):
+                raise StartError(error)
+            self.log(says.VERSION_MATCHED)
+            self._own_exports()
         self._misbehave()
         time.sleep(float(self._knobs["start-delay"]))
-        if "crash" in self._knobs["faults"].split():
+        if self._has("crash"):
             raise StartError("simulated crash")
         signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # which ends an older version
         handled = {signal.SIGTERM, signal.SIGHUP}
         handled |= {signal.SIGUSR1} if self._numbers >= (580,) else set()
         signal.pthread_sigmask(signal.SIG_BLOCK, handled)
-        port = int(self._config.get("SERVER_PORT", "50000"))
-        self._mesh = Mesh(self._knobs, self._nodes, own_id, address, port, self.log)
-        for_peers = self._bind(self._config.get("BIND_INTERFACE_IP") or address, port)
+        self._mesh = Mesh(
+            self._knobs, self._config, self._nodes, own_id, address, self._version, self.log
+        )
+        for_peers = _bind(self._config.get("BIND_INTERFACE_IP") or address, self._mesh.port)
         if self._config.get("IMEX_CMD_ENABLED", "1") == "1":
-            host = self._config.get("IMEX_CMD_BIND_INTERFACE_IP") or address
-            commands = self._bind(host, int(self._config.get("IMEX_CMD_PORT", "50005")))
-            in_background(self._serve_commands, commands)
+            self._open_commands(address)
+        self.log(says.PROCESSING)
         self._mesh.start(for_peers)
+        self.log(says.NO_QUORUM)
+        in_background(self._fail_imports)
         return self._live(handled)
+
+    def _has(self, fault: str) -> bool:
+        """For the faults that can come and go while it runs."""
+        return fault in self._knobs["faults"].split()
 
     def _identify(self) -> tuple[int, str]:
         own = self._knobs["address"] or os.environ.get("POD_IP")
-        hosts = read_hosts() if self._numbers >= (570, 158, 1) else {}
+        hosts = {}
+        if self._numbers >= (570, 158, 1):
+            hosts = read_hosts()
+            for name in (node for node in self._nodes if node and not is_address(node)):
+                self.log(says.HOST_NAME.format(name))
         for node_id, node in enumerate(self._nodes):
             address = node if is_address(node) else hosts.get(node, "")
             if address == own or (not own and _is_local(address)):
+                line = says.IDENTIFIED if is_address(node) else says.IDENTIFIED_BY_NAME
+                self.log(line.format(node_id, node))
                 return node_id, address
-        raise StartError("Could not find a local IP address in the node configuration file")
+        raise StartError(says.NOT_LISTED.format(self._config.get("IMEX_NODE_CONFIG_FILE", "")))
 
-    def _check_machine(self) -> None:
-        if self._knobs["driver"] not in ("", self._version):
-            driver = self._knobs["driver"]
-            raise StartError(f"NvGpu Library version does not match GPU Driver version {driver}")
-        if "no-device" in self._faults:
-            raise StartError("Failed to open /dev/nvidiactl: No such file or directory")
-        if not _has_management_device(self._knobs):
-            raise StartError("Failed to allocate the IMEX session: NV_ERR_INSUFFICIENT_PERMISSIONS")
-        try:  # one instance per kernel
-            fcntl.flock(os.open(self._knobs.root, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StartError("Failed to allocate the IMEX session: NV_ERR_IN_USE") from None
+    def _own_exports(self) -> None:
+        """nvidia-smi asks for a recovery while the file lists importers and nobody locks it."""
+        with contextlib.suppress(OSError):
+            fcntl.flock(os.open(self._persist, os.O_RDONLY), fcntl.LOCK_SH)
 
     def _misbehave(self) -> None:
         if "ignore-term" in self._faults:
@@ -108,22 +103,40 @@ class Daemon:
             b"\xff\x1b\x00\n" * 250_000,
         ):
             for _ in range(34):
-                os.write(self._log_file, block)
+                self.log.raw(block)
         self._knobs.record("flooded")
 
-    def _bind(self, address: str, port: int) -> socket.socket:
-        try:
-            return listen(address, port)
-        except OSError as error:
-            raise StartError(f"Failed to bind {address}:{port}: {error.strerror}") from None
+    def _fail_imports(self) -> None:
+        while True:
+            time.sleep(_IMPORT_INTERVAL)
+            if self._state == "READY" and self._has("import-errors"):
+                for line in says.IMPORT_FAILED:
+                    self.log(line, "ERROR")
+                self._knobs.record("import-error")
+
+    def _open_commands(self, address: str) -> None:
+        # Empty is every interface, and fails without IPv6. But nodes on 127.x share one machine.
+        everywhere = address if address.startswith("127.") else "::"
+        host = self._config.get("IMEX_CMD_BIND_INTERFACE_IP") or everywhere
+        listeners = [_bind(host, int(self._config.get("IMEX_CMD_PORT", "50005")))]
+        if path := self._config.get("IMEX_CMD_UNIX_DOMAIN_PATH"):
+            try:  # a guess, and the worse case: it neither removes nor replaces a socket file
+                listeners.append(socket.create_server(path, family=socket.AF_UNIX))
+            except OSError as error:
+                raise StartError(says.GUESSED_BIND.format(path, error)) from None
+        for listener in listeners:
+            in_background(self._serve_commands, listener)
 
     def _serve_commands(self, listener: socket.socket) -> None:
+        # Two parts have been seen from 570, and three from 580.
+        parts = self._version.split(".")[: 3 if self._numbers >= (580,) else 2]
+        version = ".".join(parts) if self._gpu else "NO_GPU"
         while True:
             with contextlib.suppress(OSError), listener.accept()[0] as client:
-                if "deadlock" in self._knobs["faults"].split():
-                    hang()
+                while self._has("deadlock"):
+                    time.sleep(_TICK)
                 rows = zip(self._nodes, self._mesh.words, strict=True)
-                lines = [(self._state, self._version), *rows]
+                lines = [(self._state, version), *rows]
                 client.sendall("".join(f"{one} {other}\n" for one, other in lines).encode())
 
     def _lost_importers(self) -> list[int]:
@@ -142,16 +155,20 @@ class Daemon:
                 number, now = received.get(timeout=pause)
             pause = _TICK
             if number == signal.SIGTERM and "ignore-term" not in self._faults:
+                self._mesh.say_farewell()
                 with contextlib.suppress(OSError):
                     os.unlink(self._persist)
                 self._knobs.record("stop", os.getpid())
                 return 0
-            if number == signal.SIGUSR1 and now - last_signal < SIGNAL_WINDOW:
+            if number == signal.SIGHUP:
+                self.log.dump(f"{self._knobs.root}/verbose.log")  # the real one's path is unknown
+                self._knobs.record("verbose-log", os.getpid())
+            elif number == signal.SIGUSR1 and now - last_signal < SIGNAL_WINDOW:
                 self._knobs.record("signal-dropped")
             elif number == signal.SIGUSR1:
                 last_signal = now
                 self._knobs.record("signal")
-                self._mesh.resolve_again()
+                self._mesh.reconnect()
             self._mesh.apply_partitions()
             waiting_for = [n for n in waiting_for if self._mesh.words[n] != "CONNECTED"]
             self._enter("WAITING_FOR_RECOVERY" if waiting_for else self._knobs["state"] or "READY")
@@ -161,12 +178,20 @@ class Daemon:
             return
         if state == "READY" and self._knobs["importers"]:
             with open(self._persist, "w") as file:
+                self._own_exports()
                 file.write(f"{self._mesh.digest} {self._knobs['importers']}")
         self._state = state
         self._knobs.record(state.lower(), os.getpid())
-        self.log("GPU event successfully subscribed" if state == "READY" else f"State: {state}")
+        self.log(says.SUBSCRIBED if state == "READY" else says.GUESSED_STATE.format(state))
         if "flood" in self._faults:
             in_background(self._flood)
+
+
+def _bind(address: str, port: int) -> socket.socket:
+    try:
+        return listen(address, port)
+    except (OSError, ValueError) as error:  # ValueError: the machine has no IPv6
+        raise StartError(says.GUESSED_BIND.format(f"{address}:{port}", error)) from None
 
 
 def _receive_signals(
@@ -174,23 +199,6 @@ def _receive_signals(
 ) -> None:
     while True:
         received.put((signal.sigwait(handled), time.monotonic()))
-
-
-def _has_management_device(knobs: Knobs) -> bool:
-    real = knobs["devices"] == "kernel"
-    top = "" if real else f"{knobs.root}/{KERNEL}"
-    words = read(f"{top}/proc/devices").split()
-    capability = (read(f"{top}/{CAPABILITY}") or read(f"{knobs.root}/{CAPABILITY}")).split()
-    try:
-        major, minor = int(words[words.index("nvidia-caps") - 1]), int(capability[1])
-        path = f"{top}/dev/nvidia-caps/nvidia-cap{minor}"
-        about = os.stat(path)
-    except (OSError, ValueError, IndexError):
-        return False
-    if not real:
-        return read(path) == f"{major}:{minor}"
-    right = stat.S_ISCHR(about.st_mode) and about.st_rdev == os.makedev(major, minor)
-    return right and os.access(path, os.R_OK)
 
 
 def _is_local(address: str) -> bool:
@@ -201,10 +209,10 @@ def _is_local(address: str) -> bool:
 
 
 def main(knobs: Knobs, arguments: list[str]) -> int:
-    config = read_config(arguments)
+    config = read_config(knobs, arguments)
     if config.get("DAEMONIZE", "1") != "0" and os.fork():
         return 0
-    daemon = Daemon(knobs, config)
+    daemon = Daemon(knobs, config, gpu="--nogpu" not in arguments)
     try:
         return daemon.run()
     except StartError as error:

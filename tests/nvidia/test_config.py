@@ -5,6 +5,7 @@ import pytest
 from imexd import settings
 from imexd.nvidia.imex import config
 from imexd.problem import ImexdError, SettingError
+from imexd.sim.machine import Machine
 
 
 def load(tmp_path, text, **environ):
@@ -88,3 +89,59 @@ def test_nvidias_own_config_is_read(tmp_path, samples):
         50005,
         "-1",
     )
+
+
+def test_under_the_driver_what_would_break_supervision_is_taken_but_not_applied(tmp_path):
+    overrides = {"LOG_FILE_NAME": "/log", "DAEMONIZE": "0", "IMEX_CMD_PORT": "", "LOG_LEVEL": "2"}
+    config.check_overrides(overrides, under_driver=True)
+    loaded = load(tmp_path, "", **{f"IMEXD_SET_{key}": value for key, value in overrides.items()})
+
+    assert [loaded.values[key] for key in overrides] == ["", "0", "50005", "2"]
+    assert ["LOG_FILE_NAME=/log is not applied" in w.cause for w in loaded.warnings] == [True]
+    with pytest.raises(SettingError):
+        config.check_overrides({"IMEX_NODE_CONFIG_FILE": "/x"}, under_driver=True)
+
+
+@pytest.mark.parametrize("name", ["/", ".", "//", "/..", "/dev/null/x"])
+def test_an_odd_statistics_file_is_no_error(tmp_path, name):
+    assert load(tmp_path, f"STATS_FILE_NAME={name}").values["STATS_FILE_NAME"] == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "environ", "address", "bind"),
+    [
+        ("", {}, "192.0.2.1", "0.0.0.0"),
+        ("", {}, "fd00::1", "::"),
+        ("", {}, "127.1.1.1", "127.1.1.1"),
+        ("", {"POD_NAME": "shell"}, "192.0.2.1", "192.0.2.1"),
+        ("IMEX_CMD_BIND_INTERFACE_IP=192.0.2.1", {}, "192.0.2.1", "192.0.2.1"),
+    ],
+)
+def test_commands_are_served_everywhere_only_where_the_stock_config_would(
+    tmp_path, monkeypatch, text, environ, address, bind
+):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    loaded = load(tmp_path, text, IMEXD_PEERS="file", **environ)
+
+    assert f"IMEX_CMD_BIND_INTERFACE_IP={bind}\n" in loaded.render(address)
+    assert loaded.endpoints(address) == [(address, 50000), (bind, 50005)]
+
+
+def test_the_socket_follows_the_driver_into_the_operators_root(tmp_path):
+    def socket_for(path):
+        text = f"IMEX_CMD_UNIX_DOMAIN_PATH={path}"
+        loaded = load(tmp_path, text, IMEXD_DRIVER_ROOT=str(tmp_path))
+        return Path(loaded.values["IMEX_CMD_UNIX_DOMAIN_PATH"])
+
+    assert socket_for(tmp_path / "etc/s") == tmp_path / "etc/s"
+    moved = Machine(tmp_path / "run/nvidia/driver").root / "etc/s"
+    assert socket_for(tmp_path / "etc/s") == socket_for(moved) == moved
+    assert socket_for("/elsewhere/s") == Path("/elsewhere/s")
+
+
+def test_a_file_in_the_sockets_place_is_kept(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("u")
+    loaded = load(folder, f"IMEX_CMD_UNIX_DOMAIN_PATH={folder}/config.cfg")
+    with pytest.raises(ImexdError, match="cannot have its socket"):
+        loaded.clear_command_socket()
+    assert (folder / "config.cfg").exists()

@@ -6,6 +6,7 @@ from imexd.nvidia.imex import ctl, links
 from imexd.nvidia.imex.links import Link, LinkReading
 from imexd.nvidia.imex.log import DaemonLog
 from imexd.peers.model import Member
+from imexd.problem import ImexdError
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,11 @@ from imexd.peers.model import Member
         (LinkReading("INVALID"), (True, "570.1"), Link.VERSION),
         (LinkReading("SOME_NEW_WORD", "READY", other_nodes=True), (), Link.NODES_FILE),
         (LinkReading("INVALID"), (True, "580.1", "theirs"), Link.NODES_FILE),
+        (LinkReading("INVALID", "READY", "580"), (), Link.UNREACHABLE),
+        (LinkReading("INVALID", "READY", "NO_GPU"), (), Link.UNREACHABLE),
+        (LinkReading("INVALID", "READY", "580"), (True, "580.2"), Link.VERSION),
+        (LinkReading("INVALID", "READY", "580.1"), (True, "570.1"), Link.UNREACHABLE),
+        (LinkReading("AuthError", "READY"), (True,), Link.AUTHENTICATION),
         (None, (True,), Link.UNKNOWN),
     ],
 )
@@ -36,6 +42,12 @@ def test_a_peer_whose_row_names_other_hosts_holds_another_file():
     nodes = {"2": node("a", "c", "b"), "0": node("a", "b", "c"), "1": node("a", "b", "c")}
     readings = links.parse(b"WARNING: x\n" + json.dumps({"nodes": nodes}).encode(), 0)
     assert [readings[n].other_nodes for n in range(3)] == [False, False, True]
+
+
+@pytest.mark.parametrize("item", [b"{},", b"[],", b"0,0,0,0,"])
+def test_more_values_than_the_largest_matrix_has_are_refused(item):
+    with pytest.raises(ImexdError, match="matrix of 1024 nodes"):
+        links.parse(b'{"nodes":[' + item * 1_100_000 + b"0]}", 0)
 
 
 def test_real_captures_are_read(samples):

@@ -141,3 +141,51 @@ def test_real_captures_get_their_verdict_however_they_were_saved(samples):
         for how, save in SAVED_AS.items():
             found = judge(save((samples / "smi" / name).read_text())).as_json()
             assert {key: found[key] for key in wanted} == wanted, (name, how)
+
+
+@pytest.mark.parametrize("form", ["text", "xml"])
+@pytest.mark.parametrize(
+    ("mode", "action", "code", "words"),
+    [
+        ("fabric", "None", None, ""),
+        ("no-fabric", "N/A", None, ""),
+        ("absent", "Unknown Error", None, ""),
+        ("all-na", "None", "fabric-missing", "GB200 normally has one"),
+        ("degraded", "None", "fabric-degraded", "Route Unhealthy: True"),
+        ("misconfigured", "None", "fabric-degraded", "Incorrect Configuration: "),
+        ("unassigned", "None", "fabric-degraded", "Partition Assigned: False"),
+        ("degraded", "Node Reboot", "gpu-recovery", "'Node Reboot'"),
+        ("fabric", "Recover IMEX Domain", "gpu-recovery", "once a new IMEX runs"),
+    ],
+)
+def test_a_good_verdict_can_come_with_a_warning(form, mode, action, code, words):
+    said = report(FORMATS[form], mode, CLIQUE, "580.95.05", "7", action, padded=True)
+    history = FabricHistory().after(judge(said.encode()))
+
+    assert history.settled
+    assert (history.warning and history.warning.code) == code
+    assert words in str(history.warning)
+
+
+def test_only_the_real_captures_of_sick_gpus_get_a_warning(samples):
+    paths = [*samples.glob("smi/*"), samples / "pasted/gb200-all-na.xml"]
+    warnings = {path.name: judge(path.read_bytes()).warning for path in paths}
+    assert {name: warning.code for name, warning in warnings.items() if warning} == {
+        "gb200-580-route-unhealthy-mock.xml": "fabric-degraded",
+        "gb200-all-na.xml": "fabric-missing",
+    }
+
+
+@pytest.mark.parametrize(
+    ("head", "gpu", "tail"),
+    [
+        ("<nvidia_smi_log>", "<gpu/>", "</nvidia_smi_log>"),
+        ("", "GPU 00000000:01:00.0\nProcesses : None\n", ""),
+        ("", "Fabric\nState : N/A\nStatus : N/A\nCliqueId : N/A\nClusterUUID : N/A\n", ""),
+        ("", "[N/A], [N/A], [N/A], [N/A]\n", ""),
+    ],
+)
+def test_gpus_past_the_limit_are_refused_in_every_format(head, gpu, tail):
+    assert len(judge(f"{head}{gpu * 128}{tail}".encode()).gpus) == 128
+    assert "limit of 128 GPUs" in judge(f"{head}{gpu * 129}{tail}".encode()).finding.cause
+    assert judge(f"{head}{gpu * (2**23 // len(gpu))}{tail}".encode()).finding.code == "too-large"

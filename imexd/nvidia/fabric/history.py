@@ -27,7 +27,7 @@ class FabricHistory:
                 f"this node has no fabric ({reading.finding.cause}), but {why}",
                 "check the NVLink switches and dmesg, then reset the GPUs",
             )
-            reading = replace(reading, verdict=Verdict.ERROR, finding=problem)
+            reading = replace(reading, verdict=Verdict.ERROR, finding=problem, warning=None)
         if not reading.clique:
             return replace(self, reading=reading)
         if self.clique not in (None, reading.clique):
@@ -49,13 +49,7 @@ class FabricHistory:
 
     @property
     def warning(self) -> Problem | None:
-        """What is wrong with the fabric of a node that keeps its clique regardless."""
+        """What is wrong with the GPUs of a node that keeps its verdict regardless."""
         if self.clique and self.reading.clique is None:
             return self.reading.finding
-        if self.clique and self.reading.degraded:
-            return Problem(
-                "fabric-degraded",
-                f"the fabric health of GPU {self.reading.degraded} is degraded",
-                "see Fabric Health in `nvidia-smi -q`, and check the NVLink switches",
-            )
-        return None
+        return self.reading.warning

@@ -8,6 +8,11 @@ from xml.etree import ElementTree
 from imexd.problem import ImexdError
 from imexd.text import counted, decode, one_line
 
+MAX_GPUS = 128
+# Tiny pieces cost far more than their bytes. 8 MiB of real XML has about 450,000.
+MAX_PIECES = 500_000
+_MAX_COLUMNS = 2000  # nvidia-smi knows about 250 fields
+
 _ID_KEYS = ("cliqueid", "clusteruuid")
 _FABRIC_KEYS = ("state", "status", *_ID_KEYS)
 _TOOL_ERRORS = (
@@ -17,6 +22,7 @@ _TOOL_ERRORS = (
     "NVIDIA-SMI couldn't",
     "No devices were found",
 )
+_TEXT_FIELDS = {"Tray Index": "tray", "Product Name": "product", "GPU Recovery Action": "recovery"}
 _GPU_HEADING = re.compile(r"GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]+)")
 _HEADERLESS_ROW = re.compile(r"(Completed|In Progress|Not Started|\[?N/A\]?) *,")
 
@@ -28,6 +34,8 @@ class Gpu:
     fabric: dict[str, str] = field(default_factory=dict)
     health: dict[str, str] = field(default_factory=dict)
     tray: str = ""
+    product: str = ""
+    recovery: str = ""  # the action that the driver asks for
 
 
 @dataclass
@@ -36,17 +44,22 @@ class Report:
     driver: str = ""
 
 
-def parse(data: bytes) -> Report:
+def lines_of(data: bytes) -> list[str]:
     text = decode(data)
+    if sum(map(text.count, "\n<=,;")) > MAX_PIECES:
+        raise too_large(f"{MAX_PIECES:,} lines, tags and cells")
     # Tickets and mails indent or quote what is pasted into them.
-    lines = [line for line in (raw.lstrip("> \t").rstrip() for raw in text.split("\n")) if line]
+    return [line for line in (raw.lstrip("> \t").rstrip() for raw in text.split("\n")) if line]
+
+
+def parse(lines: list[str]) -> Report:
     if not lines:
         raise _unusable("nvidia-smi's output is empty")
     for line in lines:
         if line.startswith(_TOOL_ERRORS):
             raise tool_error(line)
-    if "<nvidia_smi_log" in text:
-        return _parse_xml("\n".join(lines))
+    if "<nvidia_smi_log" in (text := "\n".join(lines)):
+        return _parse_xml(text)
     for index, line in enumerate(lines):
         if "fabric.state" in line.lower() and "nvidia-smi" not in line:
             return _parse_csv(line, lines[index + 1 :])
@@ -67,10 +80,26 @@ def tool_error(message: str) -> ImexdError:
     return ImexdError("smi-failed", f"nvidia-smi failed: {one_line(message)}", fix)
 
 
+def too_large(limit: str) -> ImexdError:
+    cause = f"nvidia-smi's output is over the limit of {limit}"
+    return ImexdError("too-large", cause, "give one report for each node")
+
+
+def add_gpu(gpus: list[Gpu], name: str = "") -> Gpu:
+    if len(gpus) == MAX_GPUS:
+        raise too_large(f"{MAX_GPUS} GPUs on a node")
+    gpus.append(Gpu(name or str(len(gpus))))
+    return gpus[-1]
+
+
 def _unusable(cause: str) -> ImexdError:
     return ImexdError(
         "smi-output", cause, "check that `nvidia-smi -q` prints a whole report, and use all of it"
     )
+
+
+def is_absent(value: str) -> bool:
+    return value.strip("[]").lower() in ("n/a", "not supported")
 
 
 def _key(name: str) -> str:
@@ -97,14 +126,15 @@ def _parse_xml(text: str) -> Report:
     def leaves(gpu: ElementTree.Element, path: str) -> dict[str, str]:
         return {_key(leaf.tag): (leaf.text or "").strip() for leaf in gpu.iterfind(path)}
 
-    gpus = []
-    for index, element in enumerate(root.iterfind("gpu")):
-        gpu = Gpu(element.get("id", str(index)), leaves(element, "fabric/*"))
-        gpu.health = leaves(element, "fabric/health/*")
+    gpus: list[Gpu] = []
+    for element in root.iterfind("gpu"):
+        gpu = add_gpu(gpus, element.get("id", ""))
+        gpu.fabric, gpu.health = leaves(element, "fabric/*"), leaves(element, "fabric/health/*")
+        gpu.product = element.findtext("product_name", "")
+        gpu.recovery = element.findtext("gpu_recovery_action", "").strip()
         gpu.tray = leaves(element, "platformInfo/*").get("trayindex", "")
         if element.find("fabric") is not None:
             gpu.fabric.setdefault("state", element.findtext("fabric", "").strip())
-        gpus.append(gpu)
     if not gpus:
         raise _unusable("nvidia-smi's XML lists no GPU")
     return Report(gpus, root.findtext("driver_version", ""))
@@ -112,6 +142,10 @@ def _parse_xml(text: str) -> Report:
 
 def _parse_csv(header: str, lines: list[str]) -> Report:
     delimiter = max(",;\t", key=header.count)
+    if any(line.count(delimiter) > _MAX_COLUMNS for line in (header, *lines)):
+        raise too_large(f"{_MAX_COLUMNS} columns")
+    if len(lines) > 4 * MAX_GPUS:  # leaves room for repeated headers and prompts
+        raise too_large(f"{MAX_GPUS} GPUs on a node")
     try:
         names, *rows = csv.reader([header, *lines], delimiter=delimiter, skipinitialspace=True)
     except csv.Error as error:
@@ -130,10 +164,11 @@ def _parse_csv(header: str, lines: list[str]) -> Report:
         row = dict(zip(keys, cells, strict=False))
         if len(cells) < len(names) or not all(row[f"fabric{key}"] for key in _FABRIC_KEYS):
             raise _unusable(f"the CSV row of GPU {len(report.gpus)} is cut off")
-        gpu = Gpu(row.get("pcibusid", str(len(report.gpus))), tray=row.get("platformtrayindex", ""))
+        gpu = add_gpu(report.gpus, row.get("pcibusid", ""))
+        gpu.tray, gpu.product = row.get("platformtrayindex", ""), row.get("name", "")
+        gpu.recovery = row.get("gpurecoveryaction", "")
         gpu.fabric = {key: row[f"fabric{key}"] for key in _FABRIC_KEYS}
         gpu.health = {key[12:]: row[key] for key in row if key.startswith("fabrichealth")}
-        report.gpus.append(gpu)
         report.driver = row.get("driverversion", "")
     if not report.gpus:
         raise _unusable("the CSV has a header but no GPU")
@@ -155,13 +190,13 @@ def _parse_text(lines: list[str]) -> Report:
     ended: set[int] = set()  # GPUs whose section reached "Processes", which follows "Fabric"
     for index, (name, value) in enumerate(entries):
         if heading := _GPU_HEADING.fullmatch(lines[index]):
-            report.gpus.append(Gpu(heading[1]))
+            add_gpu(report.gpus, heading[1])
         elif name == "Fabric":
             if not report.gpus or report.gpus[-1].fabric:
-                report.gpus.append(Gpu(str(len(report.gpus))))
+                add_gpu(report.gpus)
             _read_fabric_block(report.gpus[-1], value, entries[index + 1 : index + 20])
-        elif name == "Tray Index" and report.gpus:
-            report.gpus[-1].tray = value
+        elif name in _TEXT_FIELDS and report.gpus:
+            setattr(report.gpus[-1], _TEXT_FIELDS[name], value)
         elif name == "Processes":
             ended.add(len(report.gpus) - 1)
         elif name == "Attached GPUs":

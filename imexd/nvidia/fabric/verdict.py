@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from imexd.nvidia.fabric.parse import Gpu, parse
+from imexd.nvidia.fabric import health
+from imexd.nvidia.fabric.parse import Gpu, Report, is_absent, lines_of, parse
 from imexd.problem import ImexdError, Problem
 from imexd.records import Json
 from imexd.text import counted, listed, one_line
@@ -15,7 +16,6 @@ OUTPUT_LIMIT = 8 * 2**20
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ERROR_TEXT = re.compile("lost|error|reset|unknown|fail|insufficient", re.IGNORECASE)
 _FABRIC_MANAGER = "check the fabric manager (on NVL72: NMX-C on the switch trays)"
-_BAD_HEALTH = ("unhealthy", "degraded", "limited capacity", "true")
 
 
 class Verdict(StrEnum):
@@ -34,6 +34,7 @@ class Reading:
     tray: int | None = None
     driver: str = ""
     degraded: str = ""  # which GPUs report poor fabric health
+    warning: Problem | None = None  # what is wrong although the verdict is good
 
     def as_json(self) -> Json:
         return {
@@ -62,14 +63,17 @@ def given(clique: str) -> Reading:
 
 def judge(output: bytes) -> Reading:
     try:
-        report = parse(output)
+        return judge_report(parse(lines_of(output)))
     except ImexdError as error:
         return failed(error.problem)
+
+
+def judge_report(report: Report) -> Reading:
     findings = [(gpu, _judge_gpu(gpu)) for gpu in report.gpus]
     verdict, finding, clique = _combine(findings)
     trays = {gpu.tray for gpu in report.gpus}
     tray = trays.pop() if len(trays) == 1 else ""
-    degraded = [one_line(gpu.id, 40) for gpu in report.gpus if _degraded(gpu)]
+    degraded = [one_line(gpu.id, 40) for gpu in report.gpus if health.ailments(gpu)]
     return Reading(
         verdict,
         finding,
@@ -78,19 +82,7 @@ def judge(output: bytes) -> Reading:
         int(tray) if re.fullmatch("[0-9]{1,4}", tray) else None,
         one_line(report.driver, 40).partition(" ")[0],
         listed(degraded),
-    )
-
-
-def _absent(value: str) -> bool:
-    return value.strip("[]").lower() in ("n/a", "not supported")
-
-
-def _degraded(gpu: Gpu) -> bool:
-    # "Partition Assigned" is the one flag for which True is good.
-    return any(
-        value.lower() in _BAD_HEALTH
-        for key, value in gpu.health.items()
-        if key != "partitionassigned"
+        health.warning(report.gpus) if verdict in (Verdict.FABRIC, Verdict.NO_FABRIC) else None,
     )
 
 
@@ -99,12 +91,12 @@ def _judge_gpu(gpu: Gpu) -> _Finding:
     clique_id, uuid = gpu.fabric.get("cliqueid"), gpu.fabric.get("clusteruuid")
     if not state or _ERROR_TEXT.search(state):
         return _Finding(Verdict.ERROR, f"fabric State {state!r}")
-    if uuid is not None and not _absent(uuid) and not _UUID.fullmatch(uuid.lower()):
+    if uuid is not None and not is_absent(uuid) and not _UUID.fullmatch(uuid.lower()):
         return _Finding(Verdict.ERROR, f"ClusterUUID {uuid!r}")
     if state.lower() != "completed":
         if _ERROR_TEXT.search(status):
             return _Finding(Verdict.ERROR, f"fabric Status {status!r}")
-        return _Finding(None if _absent(state) else Verdict.PENDING, state)
+        return _Finding(None if is_absent(state) else Verdict.PENDING, state)
     if status.lower() != "success":
         return _Finding(Verdict.ERROR, f"fabric Status {status!r}")
     return _judge_ids(clique_id, uuid)
@@ -113,7 +105,7 @@ def _judge_gpu(gpu: Gpu) -> _Finding:
 def _judge_ids(clique_id: str | None, uuid: str | None) -> _Finding:
     if uuid is None and clique_id is not None:
         return _Finding(Verdict.ERROR, "a CliqueId but no ClusterUUID")
-    if uuid is None or _absent(uuid) or not uuid.strip("0-"):
+    if uuid is None or is_absent(uuid) or not uuid.strip("0-"):
         return _Finding(Verdict.NO_FABRIC, "no cluster")
     if not re.fullmatch("[0-9]{1,10}", clique_id or ""):
         return _Finding(Verdict.ERROR, f"CliqueId {clique_id!r}")
@@ -151,5 +143,5 @@ def _describe(gpu: Gpu, found: _Finding) -> Json:
         "state": one_line(gpu.fabric.get("state", "N/A"), 60),
         "status": one_line(gpu.fabric.get("status", "N/A"), 60),
         "clique": found.detail if found.verdict is Verdict.FABRIC else None,
-        "degraded": _degraded(gpu),
+        "degraded": bool(health.ailments(gpu)),
     }

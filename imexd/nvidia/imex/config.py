@@ -1,13 +1,16 @@
 """The IMEX config: the user's file, their overrides, and what supervision needs."""
 
+import contextlib
 import os
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from imexd import files
-from imexd.problem import ImexdError, SettingError
+from imexd.nvidia import tools
+from imexd.problem import ImexdError, Problem, SettingError
 from imexd.settings import Settings
 from imexd.text import content_lines, decode, one_line
 
@@ -32,6 +35,8 @@ _DERIVED = {
     "IMEX_NODE_CONFIG_FILE": "imexd writes that file; name it with IMEXD_NODES_FILE",
     "IMEX_CMD_BIND_INTERFACE_IP": "peers read this node's state at the node's own address",
 }
+_SOCKET = "IMEX_CMD_UNIX_DOMAIN_PATH"
+_TARGET = "IMEX_SECURITY_TARGET_OVERRIDE"
 _TLS_KEYS = [
     f"IMEX_{side}_{part}" for side in ("SERVER", "CLIENT") for part in ("KEY", "CERT", "CERT_AUTH")
 ]
@@ -50,6 +55,9 @@ class Config:
     # In NVIDIA's pod, where its users look for the config and the nodes file. Two pods of a node
     # can share that folder, so IMEX and ctl never read from it.
     shared_copies: tuple[Path, Path] | None = None
+    warnings: tuple[Problem, ...] = ()
+    # Other tools on a host run ctl with the stock config, and so ask at the loopback address.
+    answers_everywhere: bool = False
 
     @property
     def server_port(self) -> int:
@@ -62,17 +70,40 @@ class Config:
     def endpoints(self, address: str) -> list[tuple[str, int]]:
         """Where a daemon on a node with this address listens."""
         for_peers = self.values.get("BIND_INTERFACE_IP") or address
-        return [(for_peers, self.server_port), (address, self.command_port)]
+        return [(for_peers, self.server_port), (self._command_address(address), self.command_port)]
+
+    def _command_address(self, address: str) -> str:
+        # Nodes on loopback addresses are simulated ones that share a machine, and so its ports.
+        if not self.answers_everywhere or address.startswith("127.") or address == "::1":
+            return address
+        return "::" if ":" in address else "0.0.0.0"  # the stock value, empty, fails without IPv6
+
+    def clear_command_socket(self) -> None:
+        """Make way for IMEX's Unix socket, if it has one. It may not replace a stale one itself."""
+        if not (name := self.values.get(_SOCKET)):
+            return
+        path = Path(name)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with socket.socket(socket.AF_UNIX) as knock, contextlib.suppress(FileNotFoundError):
+                knock.settimeout(1)
+                knock.connect(name)
+                fix = "stop the IMEX that imexd does not supervise; imexd starts once it is gone"
+                raise ImexdError("imex-in-use", f"another IMEX listens on {path}", fix)
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError) and path.is_socket():
+                files.remove(path)
+                return
+            cause = f"IMEX cannot have its socket at {path}: {error.strerror or error}"
+            fix = f"point {_SOCKET} at a free name of up to 107 bytes in a writable folder"
+            raise ImexdError("unwritable", cause, fix) from None
 
     def tls_files(self) -> list[str]:
-        if self.values.get("IMEX_ENABLE_AUTH_ENCRYPTION") != "1":
-            return []
-        named = [self.values.get(key, "") for key in _TLS_KEYS]
-        paths = {"FILE": named, "ENV_PATH": [os.environ.get(name, "") for name in named]}
-        return sorted(set(filter(None, paths.get(self.values.get("IMEX_AUTH_SOURCE", ""), []))))
+        return sorted({_tls_file(self.values, key) for key in _TLS_KEYS} - {""})
 
     def render(self, address: str, **changes: str) -> str:
-        values = {**self.values, "IMEX_CMD_BIND_INTERFACE_IP": address, **changes}
+        bind = self._command_address(address)
+        values = {**self.values, "IMEX_CMD_BIND_INTERFACE_IP": bind, **changes}
         lines = [f"{key}={value}\n" for key, value in values.items()]
         return "# Written by imexd before each start. Edits are lost.\n" + "".join(lines)
 
@@ -93,7 +124,12 @@ def parse(data: bytes, path: Path) -> dict[str, str]:
     return values
 
 
-def check_overrides(overrides: Mapping[str, str]) -> None:
+def check_overrides(overrides: Mapping[str, str], *, under_driver: bool = False) -> None:
+    """NVIDIA's daemon takes all keys but the derived ones, and a swapped image must still start."""
+    if under_driver:
+        overrides = {
+            k: v for k, v in overrides.items() if k in _DERIVED or (v and k not in _FORCED)
+        }
     for key, value in overrides.items():
         needed, reason = _FORCED.get(key, (value, ""))
         if key in _DERIVED or value != needed:
@@ -114,8 +150,9 @@ def load(settings: Settings) -> Config:
         values[key] = values[key] or _BUILT_IN[key]
     if cause := _bad_port(values):
         raise ImexdError("bad-config", f"IMEX config {source}: {cause}", "correct the port")
-    if values["STATS_FILE_NAME"] and not files.writable(Path(values["STATS_FILE_NAME"])):
-        values["STATS_FILE_NAME"] = ""  # a read-only root: they go to the console
+    _fit_to_machine(values, settings)
+    in_pod = bool(settings.pod_name or os.environ.get("KUBERNETES_SERVICE_HOST"))
+    stock_bind = given.get("IMEX_CMD_BIND_INTERFACE_IP", "") in ("", "0.0.0.0", "::")
 
     named = given.get("IMEX_NODE_CONFIG_FILE") or DEFAULT_PATH.with_name("nodes_config.cfg")
     nodes_file = settings.nodes_file or Path(named).absolute()
@@ -129,7 +166,54 @@ def load(settings: Settings) -> Config:
     if path == source:
         cause = f"IMEXD_CONFIG is {source}, where imexd writes the effective config"
         raise SettingError(cause, "keep your own config under another name")
-    return Config(values, path, nodes_file, given_nodes_file)
+    return Config(
+        values,
+        path,
+        nodes_file,
+        given_nodes_file,
+        warnings=_not_applied(settings.overrides),
+        answers_everywhere=settings.peers == "file" and stock_bind and not in_pod,
+    )
+
+
+def _fit_to_machine(values: dict[str, str], settings: Settings) -> None:
+    stats = values["STATS_FILE_NAME"]
+    if stats and (os.path.isdir(stats) or not files.writable(Path(stats))):
+        values["STATS_FILE_NAME"] = ""  # a read-only root: they go to the console
+    if values.get(_SOCKET) and settings.driver_root:
+        values[_SOCKET] = _in_root_in_use(Path(values[_SOCKET]), settings.driver_root)
+    if values.get(_TARGET) == "auto":
+        from imexd.nvidia.imex import certificate
+
+        own = _tls_file(values, "IMEX_SERVER_CERT")
+        values[_TARGET] = certificate.name_in(Path(own)) if own else ""
+
+
+def _tls_file(values: Mapping[str, str], key: str) -> str:
+    if values.get("IMEX_ENABLE_AUTH_ENCRYPTION") != "1":
+        return ""
+    named, source = values.get(key, ""), values.get("IMEX_AUTH_SOURCE", "")
+    return {"FILE": named, "ENV_PATH": os.environ.get(named, "")}.get(source, "")
+
+
+def _not_applied(overrides: Mapping[str, str]) -> tuple[Problem, ...]:
+    return tuple(
+        Problem(
+            "override-ignored",
+            f"the override {key}={overrides[key]} is not applied: {reason}",
+            "remove it from the driver's IMEX config overrides",
+        )
+        for key, (needed, reason) in _FORCED.items()
+        if overrides.get(key, needed) != needed
+    )
+
+
+def _in_root_in_use(path: Path, driver_root: Path) -> str:
+    """NVIDIA's plugin looks for the socket in the root that has the driver."""
+    root = Path(tools.root_in_use(driver_root) or "/")
+    if driver_root.name and path.is_relative_to(driver_root) and not path.is_relative_to(root):
+        return str(root / path.relative_to(driver_root))
+    return str(path)
 
 
 def _bad_port(values: Mapping[str, str]) -> str:

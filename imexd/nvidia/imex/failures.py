@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from imexd.nvidia import devices
-from imexd.nvidia.imex import version
+from imexd.nvidia.imex import lines, version
 from imexd.nvidia.imex.ports import ONLY_ONE_IMEX, ONLY_ONE_IMEX_FIX
 from imexd.problem import Problem
 from imexd.text import describe_exit
@@ -20,7 +20,7 @@ _HARMLESS = re.compile("failed to (open|chmod) IMEX log file")
 # Only "No matching network interface" has been published. The rest are guesses, and so are wide.
 # The first match counts.
 _KNOWN = {
-    r"NV_ERR_IN_USE|already in use|(fail|unable|cannot).{0,30}bind(?!.*assign)": (
+    r"NV_ERR_IN_USE|already in use|(fail|unable|cannot).{0,30}bind(?!.*(assign|no such file))": (
         "imex-in-use",
         f"another IMEX runs on this node: {ONLY_ONE_IMEX}",
         ONLY_ONE_IMEX_FIX,
@@ -44,6 +44,11 @@ _KNOWN = {
 }
 
 
+def _is_routine(line: str) -> bool:
+    """IMEX logs a peer's leaving as an error, perhaps hours before it ends."""
+    return bool(_HARMLESS.search(line)) or lines.changes_links(line)
+
+
 def explain(
     status: int,
     errors: Sequence[str],
@@ -57,7 +62,7 @@ def explain(
 
     `device_problems` are from `devices.ensure`, and name the cause whatever words IMEX has for it.
     """
-    errors = [line for line in errors if not _HARMLESS.search(line)]
+    errors = [line for line in errors if not _is_routine(line)]
     ended = f"nvidia-imex {describe_exit(status)}"
     said = f"; its last error: {errors[-1]}" if errors else ""
     if not served and status >= 0:

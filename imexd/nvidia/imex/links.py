@@ -1,6 +1,7 @@
 """This node's links to its peers, from `nvidia-imex-ctl -N -j`."""
 
 import json
+import re
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
@@ -10,10 +11,16 @@ from imexd.nvidia.imex.ctl import READY
 from imexd.peers.model import Member, Roster
 from imexd.problem import ImexdError, Problem
 from imexd.records import Json, field
+from imexd.settings import MAX_SLOTS
 from imexd.text import decode, listed, one_line
 
 TIMEOUT = 10
 OUTPUT_LIMIT = 128 * 2**20  # the matrix of 1024 nodes
+# Tiny values cost far more than their bytes. A cell of the matrix is one object with three commas.
+_MOST_CELLS = (MAX_SLOTS + 4) ** 2
+# The text matrix has !V!, !M! and !A!. Their words in JSON are unknown, so these are wide.
+_VERSION_WORD, _MAP_WORD = re.compile("VERSION|!V!"), re.compile("MAP|!M!")
+_AUTHENTICATION_WORD = re.compile("AUTH|TLS|SSL|CERT|GSS|!A!")
 
 
 class Link(StrEnum):
@@ -22,6 +29,7 @@ class Link(StrEnum):
     UNREACHABLE = "unreachable"
     VERSION = "version-mismatch"
     NODES_FILE = "nodes-file-mismatch"
+    AUTHENTICATION = "authentication-failed"
     UNKNOWN = "unknown"
 
 
@@ -45,7 +53,16 @@ def unreadable(cause: str) -> ImexdError:
     )
 
 
+def _too_many() -> ImexdError:
+    return unreadable(f"printed more than the matrix of {MAX_SLOTS} nodes, which is the limit")
+
+
 def parse(output: bytes, own_id: int) -> LinkReadings:
+    if (
+        output.count(b"{") + output.count(b"[") > _MOST_CELLS
+        or output.count(b",") > 3 * _MOST_CELLS
+    ):
+        raise _too_many()
     text = decode(output)
     cells: dict[tuple[str, str], tuple[str, str]] = {}
 
@@ -64,6 +81,8 @@ def parse(output: bytes, own_id: int) -> LinkReadings:
     ours = _row(nodes.get(str(own_id)))
     if not ours:
         raise unreadable("shows no connections for this node")
+    if len(ours) > MAX_SLOTS:
+        raise _too_many()
     readings = {}
     for key, (_, word) in ours.items():
         if key.isdecimal() and len(key) < 6:
@@ -89,10 +108,14 @@ def classify(peer: Member, seen: LinkReading | None, own_version: str, own_diges
     if seen.word == "CONNECTED":
         # A frozen daemon's sockets stay open. A blocked command port alone is no fault.
         return Link.DOWN if peer.serving is False and not serving else Link.CONNECTED
-    theirs = seen.version or peer.version
-    if "VERSION" in seen.word or (theirs and own_version and not version.same(theirs, own_version)):
+    word = seen.word.upper()
+    if _AUTHENTICATION_WORD.search(word):
+        return Link.AUTHENTICATION
+    # ctl's version is the fresher, but may lack the part in which the two differ.
+    theirs = peer.version if version.refines(peer.version, seen.version) else seen.version
+    if _VERSION_WORD.search(word) or not version.same(theirs, own_version):
         return Link.VERSION
-    if "MAP" in seen.word or seen.other_nodes or peer.nodes_digest not in ("", own_digest):
+    if _MAP_WORD.search(word) or seen.other_nodes or peer.nodes_digest not in ("", own_digest):
         return Link.NODES_FILE
     return Link.UNREACHABLE if serving else Link.DOWN
 
@@ -122,6 +145,12 @@ _FAULTS = {
         "peer-nodes-file",
         "IMEX holds another nodes file on {}",
         "give the whole clique the same nodes file, slot count and slot names, then restart it",
+    ),
+    Link.AUTHENTICATION: (
+        "peer-authentication",
+        "IMEX cannot authenticate with {}",
+        "check that both sides trust one CA, that no certificate has expired, and that each names "
+        "IMEX_SECURITY_TARGET_OVERRIDE, or else its node's line in the nodes file",
     ),
 }
 

@@ -21,6 +21,10 @@ def same(one: str, other: str) -> bool:
     return all(a == b for a, b in zip(_numbers(one), _numbers(other), strict=False))
 
 
+def refines(one: str, other: str) -> bool:
+    return same(one, other) and len(_numbers(one)) > len(_numbers(other))
+
+
 def takes_names(version: str) -> bool | None:
     return _numbers(version) >= _NAMES_FROM if version else None
 

@@ -1,17 +1,25 @@
 """A real API server that fails in every way: IMEX and the probes must not notice."""
 
 import itertools
+import json
+import shutil
 import signal
 
 import pytest
 
+from tests.support.cluster import Cluster
 from tests.support.nodes import start_ready, tuned
-from tests.support.rack import agree
+from tests.support.rack import PodRack, agree
 from tests.support.waiting import log_of, says, until
 
 
 def has_peer(node, pod):
     return pod["status"]["podIP"] in [address for _, address in node.lines]
+
+
+def published(rack, node):
+    pod = rack.call("GET", "pods", node.variables["POD_NAME"])
+    return json.loads(pod["metadata"].get("annotations", {}).get("imexd/status", "{}"))
 
 
 def assert_untouched(node):
@@ -21,9 +29,7 @@ def assert_untouched(node):
     assert phases[phases.index("ready") :] == ["ready"]
 
 
-@pytest.mark.parametrize(
-    ("fault", "code"), [("down", "api-unreachable"), (429, "api-error")]
-)
+@pytest.mark.parametrize(("fault", "code"), [("down", "api-unreachable"), (429, "api-error")])
 def test_an_outage_leaves_imex_alone_and_the_map_catches_up(rack, proxy, fault, code):
     node = start_ready(rack.add(tray=0))
     proxy.fail(fault)
@@ -44,25 +50,44 @@ def test_an_outage_leaves_imex_alone_and_the_map_catches_up(rack, proxy, fault, 
     assert_untouched(node)
 
 
-def test_a_restarted_server_answers_410_and_the_node_lists_again(rack, cluster):
-    node = start_ready(rack.add(tray=0))
-    node.send(signal.SIGSTOP)  # so that it sleeps through changes, whatever its timing
-    cluster.stop("kube-apiserver")
-    cluster.start_apiserver()
-    peer = rack.stand_in("late", 1)
-    cluster.stop("kube-apiserver")
-    cluster.start_apiserver()
-    node.send(signal.SIGCONT)
+def test_a_peer_that_joins_after_etcd_is_restored_is_seen(fleet, tmp_path):
+    def restart(change):
+        etcd = cluster._processes["etcd"].args[1:]
+        cluster.stop("kube-apiserver", "etcd")
+        change()
+        cluster._spawn("etcd", *etcd)
+        cluster.start_apiserver()
 
-    until(lambda: has_peer(node, peer))
-    lists = [
-        r for r in rack.requests() if (r["verb"], r["objectRef"]["resource"]) == ("list", "pods")
-    ]
-    assert len(lists) >= 2
-    assert all("resourceVersion=" in each["requestURI"] for each in lists), (
-        "lists must hit the cache"
-    )
-    assert node.starts == 1
+    data, backup = tmp_path / "etcd", tmp_path / "backup"
+    with Cluster(tmp_path) as cluster:
+        rack = PodRack(cluster, fleet)
+        node = rack.add(tray=0)
+        restart(lambda: shutil.copytree(data, backup))
+        start_ready(node)
+        for number in range(300):  # more than the restored server will write by itself
+            rack.annotate(node, churn=str(number))
+        lost = rack.stand_in("lost", 1)
+        until(lambda: has_peer(node, lost))
+
+        restart(lambda: (shutil.rmtree(data), backup.rename(data)))
+        peer = rack.stand_in("late", 2)
+        assert int(peer["metadata"]["resourceVersion"]) < int(lost["metadata"]["resourceVersion"])
+        until(lambda: has_peer(node, peer) and not has_peer(node, lost), within=120)
+        until(lambda: rack.items("leases") and published(rack, node).get("ready"))
+        assert_untouched(node)
+
+
+def test_a_proxys_404_is_not_taken_for_the_end_of_the_pod(rack, proxy):
+    node = start_ready(rack.add(tray=0))
+    until(lambda: published(rack, node).get("ready"))
+    proxy.fail(404)
+    node.signal_daemon(signal.SIGKILL)
+    assert "in front of the API server" in says(node, "api-error")
+    until(lambda: len(proxy.refused_at) >= 6)
+
+    proxy.fail(None)
+    until(lambda: published(rack, node)["restarts"] == 1)
+    assert not any(entry.get("code") == "pod-dropped" for entry in log_of(node))
 
 
 def test_a_connection_gone_silent_is_noticed(rack, proxy):

@@ -198,3 +198,5 @@ def test_a_settled_rack_only_watches(rack):
     beats(nodes[0], 4)
     assert [each["verb"] for each in rack.requests()[before:] if each["verb"] != "watch"] == []
     assert reason(nodes[0])["code"] == "ready"
+    lists = [each["requestURI"] for each in rack.requests() if each["verb"] == "list"]
+    assert ["resourceVersion=" in uri for uri in lists] == [True] * 4, "lists must hit the cache"

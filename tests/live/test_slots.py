@@ -8,7 +8,7 @@ import pytest
 from imexd.peers.model import CLIQUE_LABEL, NOWHERE
 from tests.support.nodes import start_ready
 from tests.support.rack import CLIQUE, agree, slots_of
-from tests.support.waiting import beats, says, until
+from tests.support.waiting import says, until
 
 
 def holders(rack):
@@ -115,16 +115,17 @@ def test_a_claim_on_a_members_slot_is_named_however_old_it_says_it_is(rack):
     assert node.starts == 1
 
 
-def test_a_stripped_claim_or_label_is_put_back_without_a_restart(rack):
+def test_a_stripped_claim_label_or_report_is_put_back_without_a_restart(rack):
+    def notes():
+        return rack.items("pods")[0]["metadata"].get("annotations", {})
+
     node = start_ready(rack.add(tray=4))
-    metadata = {"labels": {CLIQUE_LABEL: None}, "annotations": {"imexd/slot": None}}
+    until(lambda: "imexd/status" in notes())
+    metadata = {"labels": {CLIQUE_LABEL: None}, "annotations": None}
     rack.call("PATCH", "pods", node.variables["POD_NAME"], {"metadata": metadata})
 
-    claim = until(
-        lambda: rack.items("pods")[0]["metadata"].get("annotations", {}).get("imexd/slot")
-    )
-    beats(node, 1)
-    assert (json.loads(claim)["slot"], node.starts, node.ready) == (4, 1, True)
+    until(lambda: notes().keys() == {"imexd/slot", "imexd/status"})
+    assert (json.loads(notes()["imexd/slot"])["slot"], node.starts, node.ready) == (4, 1, True)
 
 
 def test_a_restarted_container_keeps_its_slot(rack):

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,12 +12,14 @@ from imexd import files
 from imexd import settings as imexd_settings
 from imexd.cli import screen
 from imexd.nvidia import calls
-from imexd.nvidia.fabric import verdict
+from imexd.nvidia.fabric import pasted, verdict
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Reading, Verdict
 from imexd.problem import ImexdError
 from imexd.process.children import open_children
+from imexd.records import Json
 from imexd.settings import Settings
+from imexd.text import listed
 
 
 def read_capture(source: str) -> bytes:
@@ -34,25 +37,56 @@ async def _read_gpus(settings: Settings) -> Reading:
         return await calls.read_fabric(children, settings)
 
 
+def _read(source: str | None, settings: Settings) -> dict[str, Reading]:
+    if source is None:
+        return {"": anyio.run(_read_gpus, settings)}
+    try:
+        return pasted.judge_hosts(read_capture(source))
+    except ImexdError as error:
+        return {"": verdict.failed(error.problem)}
+
+
+def _is_valid(reading: Reading) -> bool:
+    return reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
+
+
+def _painted(reading: Reading) -> str:
+    return screen.good_or_bad(reading.verdict.value, _is_valid(reading))
+
+
+def _as_json(reading: Reading) -> Json:
+    return reading.as_json() | {"warnings": [reading.warning.as_json()] if reading.warning else []}
+
+
+def _show_hosts(hosts: dict[str, Reading]) -> None:
+    sharing = defaultdict(list)
+    for host, reading in hosts.items():
+        if problem := reading.warning if _is_valid(reading) else reading.finding:
+            sharing[problem, "warn" if _is_valid(reading) else "bad"].append(host)
+    for (problem, tone), names in sharing.items():
+        print(screen.problem_lines(problem.as_json(), f"{listed(names)}: ", tone))
+    rows = [[host, _painted(each), len(each.gpus), each.clique] for host, each in hosts.items()]
+    print(screen.table(rows, ["HOST", "VERDICT", "GPUS", "CLIQUE"]))
+
+
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
     settings = imexd_settings.load(environ)
-    if options.source is None:
-        reading = anyio.run(_read_gpus, settings)
-    else:
-        try:
-            reading = verdict.judge(read_capture(options.source))
-        except ImexdError as error:
-            reading = verdict.failed(error.problem)
-    history = FabricHistory(settings.expect_fabric).after(reading)
-    reading = history.reading
-    valid = reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
+    hosts = {
+        host: FabricHistory(settings.expect_fabric).after(reading).reading
+        for host, reading in _read(options.source, settings).items()
+    }
+    reading = pasted.overall(hosts)
+    status = 0 if _is_valid(reading) else 1
     if options.json:
-        screen.print_json(reading.as_json())
-        return 0 if valid else 1
-    print(f"{screen.good_or_bad(reading.verdict.value, valid)}: {reading.finding}")
-    if history.warning:
-        print(screen.problem_lines(history.warning.as_json(), tone="warn"))
-    if reading.gpus:
+        named = [{"host": host, **_as_json(each)} for host, each in hosts.items() if host]
+        screen.print_json(_as_json(reading) | {"hosts": named})
+        return status
+    print(f"{_painted(reading)}: {reading.finding.cause if len(hosts) > 1 else reading.finding}")
+    if reading.warning:
+        print(screen.problem_lines(reading.warning.as_json(), tone="warn"))
+    if len(hosts) > 1:
+        _show_hosts(hosts)
+    elif reading.gpus:
         rows = [[gpu[key] for key in ("id", "state", "status", "clique")] for gpu in reading.gpus]
         print(screen.table(rows, ["GPU", "STATE", "STATUS", "CLIQUE"]))
-    return 0 if valid else 1
+    return status

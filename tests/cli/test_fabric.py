@@ -61,3 +61,16 @@ def test_a_flag_beats_its_variable_and_wrong_usage_exits_2(node):
     assert node.command("fabric", "--expect-fabric", IMEXD_EXPECT_FABRIC="false").returncode == 1
     assert node.command("fabric", "--smi-timeout", "never").returncode == 2
     assert node.command("probe", "sideways").returncode == 2
+
+
+def test_one_pdsh_command_shows_a_rack(node):
+    uuid = DEFAULTS["clique"].partition(".")[0]
+    paste = node.folder / "paste"
+    paste.write_text(f"t1: {uuid}, 7\nt2: In Progress, [N/A]\nt3: {uuid}, 7\n")
+    shown = node.command("fabric", "--from", str(paste))
+    found = json.loads(node.command("fabric", "--from", str(paste), "--json").stdout)
+
+    assert (shown.returncode, found["verdict"], found["clique"]) == (1, "pending", None)
+    assert [host["verdict"] for host in found["hosts"]] == ["fabric", "pending", "fabric"]
+    assert "* t2: fabric registration is 'In Progress'" in shown.stdout
+    assert shown.stdout.split()[-4:] == ["t3", "fabric", "1", f"{uuid}.7"]

@@ -15,7 +15,7 @@ _MAX_COLUMNS = 2000  # nvidia-smi knows about 250 fields
 
 _ID_KEYS = ("cliqueid", "clusteruuid")
 _FABRIC_KEYS = ("state", "status", *_ID_KEYS)
-_TOOL_ERRORS = (
+TOOL_ERRORS = (
     "Failed to initialize NVML",
     "Unable to determine",
     "NVIDIA-SMI has failed",
@@ -56,7 +56,7 @@ def parse(lines: list[str]) -> Report:
     if not lines:
         raise _unusable("nvidia-smi's output is empty")
     for line in lines:
-        if line.startswith(_TOOL_ERRORS):
+        if line.startswith(TOOL_ERRORS):
             raise tool_error(line)
     if "<nvidia_smi_log" in (text := "\n".join(lines)):
         return _parse_xml(text)
@@ -64,7 +64,9 @@ def parse(lines: list[str]) -> Report:
         if "fabric.state" in line.lower() and "nvidia-smi" not in line:
             return _parse_csv(line, lines[index + 1 :])
         if _HEADERLESS_ROW.match(line):
-            return _parse_csv(",".join(f"fabric.{key}" for key in _FABRIC_KEYS), lines[index:])
+            uuid_first = "-" in "".join(line.split(",")[2:3])
+            keys = ("state", "status", *_ID_KEYS[:: -1 if uuid_first else 1])
+            return _parse_csv(",".join(f"fabric.{key}" for key in keys), lines[index:])
     return _parse_text(lines)
 
 
@@ -82,7 +84,9 @@ def tool_error(message: str) -> ImexdError:
 
 def too_large(limit: str) -> ImexdError:
     cause = f"nvidia-smi's output is over the limit of {limit}"
-    return ImexdError("too-large", cause, "give one report for each node")
+    return ImexdError(
+        "too-large", cause, "give the report of one node, or fewer lines of each host's"
+    )
 
 
 def add_gpu(gpus: list[Gpu], name: str = "") -> Gpu:
@@ -102,7 +106,7 @@ def is_absent(value: str) -> bool:
     return value.strip("[]").lower() in ("n/a", "not supported")
 
 
-def _key(name: str) -> str:
+def key_of(name: str) -> str:
     return re.sub("[^a-z]", "", name.lower())
 
 
@@ -124,7 +128,7 @@ def _parse_xml(text: str) -> Report:
         raise _unusable(f"nvidia-smi's XML is malformed: {error}") from None
 
     def leaves(gpu: ElementTree.Element, path: str) -> dict[str, str]:
-        return {_key(leaf.tag): (leaf.text or "").strip() for leaf in gpu.iterfind(path)}
+        return {key_of(leaf.tag): (leaf.text or "").strip() for leaf in gpu.iterfind(path)}
 
     gpus: list[Gpu] = []
     for element in root.iterfind("gpu"):
@@ -150,7 +154,7 @@ def _parse_csv(header: str, lines: list[str]) -> Report:
         names, *rows = csv.reader([header, *lines], delimiter=delimiter, skipinitialspace=True)
     except csv.Error as error:
         raise _unusable(f"the CSV is malformed: {error}") from None
-    keys = [_key(name) for name in names]
+    keys = [key_of(name) for name in names]
     if any(f"fabric{key}" not in keys for key in _FABRIC_KEYS):
         raise ImexdError(
             "smi-output",
@@ -159,7 +163,7 @@ def _parse_csv(header: str, lines: list[str]) -> Report:
         )
     report = Report([])
     for cells in ([cell.strip() for cell in row] for row in rows):
-        if not any(cells) or [_key(cell) for cell in cells] == keys or _is_furniture(cells):
+        if not any(cells) or [key_of(cell) for cell in cells] == keys or _is_furniture(cells):
             continue
         row = dict(zip(keys, cells, strict=False))
         if len(cells) < len(names) or not all(row[f"fabric{key}"] for key in _FABRIC_KEYS):
@@ -217,8 +221,8 @@ def _read_fabric_block(gpu: Gpu, value: str, following: list[tuple[str, str]]) -
             block = gpu.health
         elif name in ("Processes", "Fabric", "--") or name.startswith("GPU "):
             return
-        elif block is gpu.health or _key(name) in _FABRIC_KEYS:
-            block[_key(name)] = text
+        elif block is gpu.health or key_of(name) in _FABRIC_KEYS:
+            block[key_of(name)] = text
         else:
             return
 

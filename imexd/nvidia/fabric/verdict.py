@@ -13,8 +13,8 @@ from imexd.text import counted, listed, one_line
 
 OUTPUT_LIMIT = 8 * 2**20
 
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_ERROR_TEXT = re.compile("lost|error|reset|unknown|fail|insufficient", re.IGNORECASE)
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+ERROR_TEXT = re.compile("lost|error|reset|unknown|fail|insufficient", re.IGNORECASE)
 _FABRIC_MANAGER = "check the fabric manager (on NVL72: NMX-C on the switch trays)"
 
 
@@ -89,12 +89,12 @@ def judge_report(report: Report) -> Reading:
 def _judge_gpu(gpu: Gpu) -> _Finding:
     state, status = gpu.fabric.get("state", "N/A"), gpu.fabric.get("status", "")
     clique_id, uuid = gpu.fabric.get("cliqueid"), gpu.fabric.get("clusteruuid")
-    if not state or _ERROR_TEXT.search(state):
+    if not state or ERROR_TEXT.search(state):
         return _Finding(Verdict.ERROR, f"fabric State {state!r}")
-    if uuid is not None and not is_absent(uuid) and not _UUID.fullmatch(uuid.lower()):
+    if uuid is not None and not is_absent(uuid) and not UUID.fullmatch(uuid.lower()):
         return _Finding(Verdict.ERROR, f"ClusterUUID {uuid!r}")
     if state.lower() != "completed":
-        if _ERROR_TEXT.search(status):
+        if ERROR_TEXT.search(status):
             return _Finding(Verdict.ERROR, f"fabric Status {status!r}")
         return _Finding(None if is_absent(state) else Verdict.PENDING, state)
     if status.lower() != "success":

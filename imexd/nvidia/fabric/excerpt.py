@@ -1,0 +1,119 @@
+"""Judge a part of a report, such as grep leaves, as far as its fields decide."""
+
+import re
+
+from imexd.nvidia.fabric.parse import Gpu, Report, add_gpu, is_absent, key_of
+from imexd.nvidia.fabric.verdict import ERROR_TEXT, UUID, Reading, Verdict, judge_report
+from imexd.problem import ImexdError
+from imexd.text import listed
+
+KEYS = {"state": "State", "status": "Status", "cliqueid": "CliqueId", "clusteruuid": "ClusterUUID"}
+_STATES = ("completed", "in progress", "not started")  # no other block's State has these
+_ELEMENT = re.compile(r"<(\w{1,40})>([^<]*)")
+Field = tuple[str, str]
+
+
+def judge(lines: list[str]) -> Reading | None:
+    """None if it has no fabric field, or is the start of a whole report."""
+    if any("<nvidia_smi_log" in line for line in lines):
+        return None
+    gpus = _gpus(_csv_fields(lines) or _named_fields(lines))
+    attached = (re.fullmatch(r"Attached GPUs *: *(\d{1,4})", line) for line in lines)
+    if not gpus or any(count and int(count[1]) > len(gpus) for count in attached):
+        return None
+    missing = next(filter(None, map(_missing, gpus)), [])
+    decided = [gpu for gpu in gpus if not _missing(gpu)]
+    shown = [dict(gpu.fabric) for gpu in decided]
+    for gpu in decided:
+        # Only a GPU that has registered has a ClusterUUID, and only one that has tried a Status.
+        gpu.fabric = {"state": "Completed", "status": "Success"} | gpu.fabric
+    reading = judge_report(Report(decided))
+    if missing and reading.verdict not in (Verdict.ERROR, Verdict.PENDING):
+        raise ImexdError(
+            "smi-output",
+            f"this excerpt does not decide the verdict: it lacks the Fabric's {listed(missing)}",
+            "paste the output of `nvidia-smi -q | grep -A 4 'Fabric$'`",
+        )
+    for described, fields in zip(reading.gpus, shown, strict=True):
+        described |= {key: "not shown" for key in ("state", "status") if key not in fields}
+    return reading
+
+
+def _missing(gpu: Gpu) -> list[str]:
+    """The fields that would be needed for a verdict on this GPU."""
+    state, status, _, uuid = (gpu.fabric.get(key, "").lower() for key in KEYS)
+    if ERROR_TEXT.search(f"{state} {status}") or state in _STATES[1:] or is_absent(state):
+        return []
+    if state not in ("", "completed"):
+        return ["State"]  # it is cut off
+    if not uuid:
+        needed = list(KEYS)
+    elif is_absent(uuid) or not uuid.strip("0-"):
+        # A failed GPU prints a zero UUID too, and one that is still registering prints N/A.
+        needed = [] if status == "success" else ["state", "status"]
+    else:
+        needed = ["cliqueid"]
+    return [KEYS[key] for key in needed if key not in gpu.fabric]
+
+
+def _gpus(fields: list[Field]) -> list[Gpu]:
+    gpus: list[Gpu] = []
+    for key, value in fields:
+        if not gpus or key == "fabric" or key in gpus[-1].fabric:
+            add_gpu(gpus)
+        if key != "fabric" and value:
+            gpus[-1].fabric[key] = value
+    return gpus
+
+
+def _named_fields(lines: list[str]) -> list[Field]:
+    """Other blocks have a State and a Status too, so those count only in the right company."""
+    entries: list[Field] = []
+    for line in lines:
+        name, _, value = line.partition(":")
+        for each, text in _ELEMENT.findall(line) or [(name, value)]:
+            entries.append((key_of(each), text.strip()))
+    keys = [key for key, _ in entries]
+    fields, previous = [], ""
+    for n, (key, value) in enumerate(entries):
+        belongs = {
+            "fabric": not value,
+            "state": previous == "fabric"
+            or value.lower() in _STATES
+            or keys[n + 1 : n + 3] == ["status", "cliqueid"],
+            "status": previous in ("fabric", "state") or keys[n + 1 : n + 2] == ["cliqueid"],
+        }.get(key, key in KEYS)
+        previous = key if belongs else ""
+        fields += [(key, value)] * belongs
+    return fields
+
+
+def _csv_fields(lines: list[str]) -> list[Field]:
+    fields: list[Field] = []
+    header: list[str] = []
+    for line in lines:
+        cells = [cell.strip(' "') for cell in re.split("[,;\t]", line)]
+        if any(re.fullmatch(r"fabric\.[\w.]+", cell) for cell in cells) and "--query" not in line:
+            header = [key_of(cell).removeprefix("fabric") for cell in cells]
+            continue
+        row = dict(zip(header, cells, strict=False)) if header else _by_their_look(cells)
+        # A prompt is no row, even under a header of one column.
+        if not re.search("[$#`]", line) and (known := [f for f in row.items() if f[0] in KEYS]):
+            fields += [("fabric", ""), *known]
+    return fields
+
+
+def _by_their_look(cells: list[str]) -> dict[str, str]:
+    if any(re.search(r":\s", cell) for cell in cells):
+        return {}  # a line of the text report
+    row = {}
+    for before, cell in zip(["", *cells], cells, strict=False):
+        if UUID.fullmatch(cell.lower()):
+            row["clusteruuid"] = cell
+        elif cell.lower() in _STATES:
+            row["state"] = cell
+        elif cell == "Success" or (before.lower() in _STATES and not cell.isdecimal()):
+            row["status"] = cell
+    # With two numbers, either could be the GPU's index.
+    numbers = [cell for cell in cells if cell.isdecimal()]
+    return row | {"cliqueid": numbers[0]} if row and len(numbers) == 1 else row

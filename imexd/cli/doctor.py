@@ -7,17 +7,34 @@ from collections.abc import Mapping
 import anyio
 
 from imexd import settings as imexd_settings
-from imexd.cli import driver, screen
+from imexd.cli import defaults, driver, screen
 from imexd.cli.checks import cluster, node
-from imexd.cli.checks.result import FAIL, PASS, WARN, of_problem
+from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
+from imexd.problem import ImexdError
+from imexd.text import listed, one_line
 
 _TONES = {PASS: "good", WARN: "warn", FAIL: "bad"}
 
 
+def _as_the_unit(environ: Mapping[str, str]) -> tuple[Mapping[str, str], list[Check]]:
+    try:
+        names, merged = list(defaults.assignments(environ)), defaults.with_unit_defaults(environ)
+    except ImexdError as error:
+        return environ, [of_problem("unit settings", WARN, error.problem)]
+    path = defaults.path_of(environ)
+    if skipped := [one_line(name, 60) for name in names if not defaults.is_variable(name)]:
+        fix = "write NAME=value, with no `export` and no byte order mark"
+        check = Check("unit settings", WARN, f"systemd skips {listed(skipped)} in {path}", fix)
+    else:
+        check = Check("unit settings", PASS, f"read from {path}")
+    return merged, [check] if names else []
+
+
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
+    environ, checks = _as_the_unit(environ)
     settings = (driver.load if driver.is_driver_pod(environ) else imexd_settings.load)(environ)
-    checks = [of_problem("settings", WARN, each) for each in imexd_settings.misspelt(environ)]
-    checks += anyio.run(node.examine, settings)
+    checks += [of_problem("settings", WARN, each) for each in imexd_settings.misspelt(environ)]
+    checks += anyio.run(node.examine, settings, environ)
     if settings.peers != "file":
         checks += cluster.examine(settings)
     counts = Counter(check.result for check in checks)

@@ -124,11 +124,17 @@ class SimulatedKernel(Kernel):
         path.write_text(f"{os.major(number)}:{os.minor(number)}")
 
 
+def machine_root(driver_root: Path | None) -> Path:
+    """Where this machine's /proc and /etc are. A simulated one must not see the real ones."""
+    own = Path(tools.root_in_use(driver_root) or "/", SIMULATED_KERNEL) if driver_root else None
+    return own if own and os.path.isdir(own) else Path("/")
+
+
 def kernel_of(settings: Settings) -> Kernel | None:
     """None on a machine without IMEX, whose /dev is none of our business."""
     root = Path(tools.root_in_use(settings.driver_root) or "/") if settings.driver_root else None
-    if root and os.path.isdir(root / SIMULATED_KERNEL):
-        return SimulatedKernel(root / SIMULATED_KERNEL, root)
+    if (top := machine_root(root)).name:
+        return SimulatedKernel(top, root)
     try:
         imex = Path(tools.find(tools.IMEX, settings.driver_root))
     except ImexdError:

@@ -167,6 +167,7 @@ def test_doctor_checks_exactly_the_verbs_of_the_shipped_role(rack):
         (lambda node: node.machine.set(driver="570.1"), "version"),
         (lambda node: node.machine.set(smi="in-progress"), "fabric"),
         (lambda node: (node.machine.bin / "nvidia-imex-ctl").unlink(), "nvidia-imex-ctl"),
+        (lambda node: (node.machine.kernel / "proc/devices").unlink(), "IMEX device"),
         (lambda node: node.config.write_text("what"), "config"),
         (lambda node: node.nodes_file.write_text("127.9.9.9"), "nodes file"),
         (lambda node: node.state_dir.write_text(""), "state folder"),

@@ -1,12 +1,14 @@
-"""Checks of this node: binaries, fabric, config, ports, devices and paths."""
+"""Checks of this node: binaries, fabric, config, ports and paths."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from imexd import files, probe
+from imexd.cli.checks import devices, rivals
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
+from imexd.cli.defaults import in_pod
 from imexd.nvidia import calls, tools
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict
@@ -17,14 +19,13 @@ from imexd.peers.file.source import read_roster
 from imexd.peers.model import names_unsupported
 from imexd.problem import ImexdError
 from imexd.process.children import open_children
+from imexd.records import field
 from imexd.settings import Settings
 from imexd.status.folder import read_status
 from imexd.text import counted, listed
 
-CHANNELS = "dev/nvidia-caps-imex-channels"
 
-
-async def examine(settings: Settings) -> list[Check]:
+async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Check]:
     imex = ""
     async with open_children() as children:
         history = FabricHistory(settings.expect_fabric).after(
@@ -33,16 +34,19 @@ async def examine(settings: Settings) -> list[Check]:
         with contextlib.suppress(ImexdError):  # the check of the binary reports it
             imex = await calls.read_version(children, settings)
     checks = [*_binaries(settings), _fabric(history), *_versions(settings, imex, history)]
-    needs = _channels(settings)
+    status = None if probe.why_absent(str(settings.state_dir)) else read_status(settings.state_dir)
+    own_pid = field(status, "daemon.pid", 0) or None
+    around = [*rivals.examine(settings, environ, own_pid)]
+    around += devices.examine(settings, running=bool(status))
     try:
-        imex_config.check_overrides(settings.overrides)
+        imex_config.check_overrides(settings.overrides, under_driver=settings.peers == "clique")
         config = imex_config.load(settings)
     except ImexdError as error:
-        return [*checks, needs, of_problem("config", FAIL, error.problem)]
-    running = None if probe.why_absent(str(settings.state_dir)) else read_status(settings.state_dir)
-    nodes, address = _nodes(settings, config)
-    own_pid = running["daemon"]["pid"] if running else None
-    checks += [_config(config), *nodes, *_ports(config, address, own_pid), _rivals(own_pid), needs]
+        return [*checks, of_problem("config", FAIL, error.problem), *around]
+    nodes, address = _nodes(settings, config, in_pod=in_pod(environ))
+    # IMEX's PID may be of another container. The holder sees it, and the status has what it saw.
+    ours = bool(own_pid) and field(status, "reason.code", "") != "imex-in-use"
+    checks += [_config(config), *nodes, *_ports(config, address, ours=ours), *around]
     names = settings.peers != "file" and settings.addressing != "ips"
     checks += _paths(settings, config, hosts=names and version.takes_names(imex) is not False)
     if history.reading.verdict is Verdict.NO_FABRIC:
@@ -91,9 +95,10 @@ def _versions(settings: Settings, imex: str, history: FabricHistory) -> Iterator
     else:
         fix = f"install the nvidia-imex package of version {driver}"
         yield Check("version", FAIL, f"IMEX is {imex}, but the driver is {driver}", fix)
-    needs_names = settings.peers == "clique" or (settings.peers, settings.addressing) == (
-        "pods",
-        "names",
+    needs_names = (settings.peers, settings.addressing) in (
+        ("clique", "auto"),
+        ("clique", "names"),
+        ("pods", "names"),
     )
     if needs_names and version.takes_names(imex) is False:
         yield of_problem("addressing", FAIL, names_unsupported("names are asked for"))
@@ -104,12 +109,20 @@ def _config(config: Config) -> Check:
         return Check(
             "config", FAIL, f"cannot read {listed(unreadable)}", "mount the TLS secret there"
         )
+    if config.warnings:
+        return of_problem("config", WARN, config.warnings[0])
     return Check("config", PASS, f"{len(config.values)} keys, to be written to {config.path}")
 
 
-def _nodes(settings: Settings, config: Config) -> tuple[list[Check], str]:
+def _nodes(settings: Settings, config: Config, *, in_pod: bool) -> tuple[list[Check], str]:
     if not config.given_nodes_file:
         return [], settings.pod_ip
+    if not in_pod and _is_unwritten(config.given_nodes_file):
+        detail = f"{config.given_nodes_file} is missing or empty, so IMEX waits for it"
+        fix = (
+            "nothing, if Slurm's prolog writes it for each job; else list the clique's nodes there"
+        )
+        return [Check("nodes file", WARN, detail, fix)], settings.pod_ip
     try:
         roster = read_roster(config.given_nodes_file, settings, "")
     except ImexdError as error:
@@ -118,43 +131,24 @@ def _nodes(settings: Settings, config: Config) -> tuple[list[Check], str]:
     return [Check("nodes file", PASS, detail)], roster.me.address
 
 
-def _ports(config: Config, address: str, own_pid: int | None) -> Iterator[Check]:
+def _is_unwritten(path: Path) -> bool:
+    try:
+        return path.stat().st_size <= 1  # `echo >` leaves a line end
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+
+
+def _ports(config: Config, address: str, *, ours: bool) -> Iterator[Check]:
     for host, port in config.endpoints(address or "0.0.0.0"):
         try:
             ports.require_free(host, port)
         except ImexdError as error:
-            in_use = error.problem.code == "imex-in-use"
-            if in_use and own_pid and not ports.held_by_stranger(port, own_pid):
+            if error.problem.code == "imex-in-use" and ours:
                 yield Check(f"port {port}", PASS, "held by this node's own IMEX")
             else:
                 yield of_problem(f"port {port}", FAIL, error.problem)
         else:
             yield Check(f"port {port}", PASS, f"free on {host}")
-
-
-def _rivals(own_pid: int | None) -> Check:
-    rivals = []
-    for name in Path("/proc").glob("[0-9]*/comm"):
-        with contextlib.suppress(OSError):
-            pid = int(name.parent.name)
-            if name.read_bytes().strip() == tools.IMEX.encode() and os.getpgid(pid) != own_pid:
-                rivals.append(str(pid))
-    if rivals:
-        detail = f"nvidia-imex runs as pid {listed(rivals)}: {ports.ONLY_ONE_IMEX}"
-        return Check("other IMEX", FAIL, detail, ports.ONLY_ONE_IMEX_FIX)
-    return Check("other IMEX", PASS, "none among the visible processes (the host's need hostPID)")
-
-
-def _channels(settings: Settings) -> Check:
-    for root in filter(None, (settings.driver_root, Path("/"))):
-        if found := list((root / CHANNELS).glob("channel*")):
-            return Check("IMEX channels", PASS, f"{len(found)} in {root / CHANNELS}")
-    return Check(
-        "IMEX channels",
-        WARN,
-        f"none is visible in /{CHANNELS}; jobs need one, though the daemon does not",
-        "load the driver with NVreg_CreateImexChannel0=1, unless the DRA driver hands them to jobs",
-    )
 
 
 def _paths(settings: Settings, config: Config, *, hosts: bool) -> Iterator[Check]:

@@ -145,3 +145,16 @@ def test_a_file_in_the_sockets_place_is_kept(tmp_path_factory):
     with pytest.raises(ImexdError, match="cannot have its socket"):
         loaded.clear_command_socket()
     assert (folder / "config.cfg").exists()
+
+
+def test_in_nvidias_pod_imex_reads_nothing_from_the_folder_that_pods_share(tmp_path):
+    (template := tmp_path / "imexd.cfg.tmpl").touch()
+    paths = {"IMEXD_CONFIG": str(template), "IMEXD_NODES_FILE": str(tmp_path / "nodes.cfg")}
+    loaded = load(tmp_path, "", **paths, IMEXD_STATE_DIR="/own")
+
+    assert {loaded.path.parent, loaded.nodes_file.parent} == {Path("/own")}
+    assert loaded.shared_copies == (tmp_path / "imexd.cfg", tmp_path / "nodes.cfg")
+    assert f"CONFIG_FILE={loaded.nodes_file}\n" in loaded.render("127.1.1.1")
+    assert f"CONFIG_FILE={tmp_path}/nodes.cfg\n" in loaded.render_shared("127.1.1.1")
+    given = load(tmp_path, "", **paths, IMEXD_PEERS="file")
+    assert given.given_nodes_file not in given.shared_copies, "the user's file is never written"

@@ -107,6 +107,10 @@ class Config:
         lines = [f"{key}={value}\n" for key, value in values.items()]
         return "# Written by imexd before each start. Edits are lost.\n" + "".join(lines)
 
+    def render_shared(self, address: str) -> str:
+        nodes_file = self.shared_copies[1] if self.shared_copies else self.nodes_file
+        return self.render(address, IMEX_NODE_CONFIG_FILE=str(nodes_file))
+
 
 def parse(data: bytes, path: Path) -> dict[str, str]:
     values = {}
@@ -157,12 +161,13 @@ def load(settings: Settings) -> Config:
     named = given.get("IMEX_NODE_CONFIG_FILE") or DEFAULT_PATH.with_name("nodes_config.cfg")
     nodes_file = settings.nodes_file or Path(named).absolute()
     given_nodes_file = nodes_file if settings.peers == "file" else None
-    if given_nodes_file:
-        nodes_file = settings.state_dir / "nodes_in_use.cfg"
+    path, private_nodes = settings.state_dir / "imex.cfg", settings.state_dir / "nodes_in_use.cfg"
+    nodes_file = private_nodes if given_nodes_file else nodes_file
+    shared_copies = None
+    if source.suffix == ".tmpl":  # NVIDIA's driver, whose users run ctl with the file beside it
+        shared_copies, nodes_file = (source.with_suffix(""), nodes_file), private_nodes
     values |= {key: value for key, (value, _) in _FORCED.items()}
     values["IMEX_NODE_CONFIG_FILE"] = str(nodes_file)
-    # NVIDIA's driver keeps a template, and its users run ctl with the file beside it.
-    path = source.with_suffix("") if source.suffix == ".tmpl" else settings.state_dir / "imex.cfg"
     if path == source:
         cause = f"IMEXD_CONFIG is {source}, where imexd writes the effective config"
         raise SettingError(cause, "keep your own config under another name")
@@ -171,6 +176,7 @@ def load(settings: Settings) -> Config:
         path,
         nodes_file,
         given_nodes_file,
+        shared_copies,
         warnings=_not_applied(settings.overrides),
         answers_everywhere=settings.peers == "file" and stock_bind and not in_pod,
     )

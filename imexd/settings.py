@@ -190,7 +190,7 @@ def load(environ: Mapping[str, str]) -> Settings:
         )
     if settings.peers == "clique" and settings.addressing == "ips":
         raise SettingError(
-            "IMEXD_ADDRESSING is ips, but the members of a ComputeDomainClique use names",
+            "IMEXD_ADDRESSING is ips, but under NVIDIA's driver its feature gates decide that",
             "unset it",
         )
     return settings

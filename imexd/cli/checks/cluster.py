@@ -9,7 +9,8 @@ from imexd.records import field
 from imexd.settings import Settings, require_pod_identity
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-# Peer source -> (API group, resource) -> verbs.
+_NVIDIA = "resource.nvidia.com"
+# Where the members are -> (API group, resource) -> verbs.
 PERMISSIONS = {
     "pods": {
         ("", "pods"): ("list", "watch", "patch"),
@@ -17,15 +18,13 @@ PERMISSIONS = {
         ("", "events"): ("create",),
     },
     "clique": {
-        ("", "pods"): ("get", "list", "patch"),
-        ("resource.nvidia.com", "computedomaincliques"): (
-            "get",
-            "list",
-            "watch",
-            "create",
-            "update",
-            "patch",
-        ),
+        ("", "pods"): ("list", "patch"),
+        (_NVIDIA, "computedomaincliques"): ("get", "list", "watch", "create", "update", "patch"),
+    },
+    "domain": {
+        ("", "pods"): ("list", "patch"),
+        (_NVIDIA, "computedomains"): ("get", "list", "watch", "patch"),
+        (_NVIDIA, "computedomains/status"): ("update", "patch"),
     },
 }
 
@@ -36,28 +35,41 @@ def examine(settings: Settings) -> Iterator[Check]:
         require_pod_identity(settings)
         server = field(api.request("GET", "/version"), "gitVersion", "")
         yield Check("API server", PASS, f"Kubernetes {server}")
-        allowed = True
-        for (group, resource), verbs in PERMISSIONS[settings.peers].items():
-            for verb in verbs:
-                check = _permission(api, settings.pod_namespace, group, resource, verb)
-                allowed &= check.result != FAIL
-                yield check
-        if allowed:
-            yield _own_pod(api, settings)
+        checks = [_permission(api, *each) for each in _needs(settings)]
+        yield from checks
+        if all(check.result != FAIL for check in checks):
+            if settings.may_patch_pod:
+                yield _own_pod(api, settings)
+            if settings.rows_in_domain:
+                yield _own_domain(api, settings)
     except ImexdError as error:
         yield of_problem("API server", FAIL, error.problem)
 
 
+def _needs(settings: Settings) -> Iterator[tuple[str, str, str, str]]:
+    """Each as namespace, API group, resource and verb."""
+    rules = PERMISSIONS["domain" if settings.rows_in_domain else settings.peers]
+    for (group, resource), verbs in rules.items():
+        in_domain = resource.startswith("computedomains")
+        namespace = settings.domain_namespace if in_domain else settings.pod_namespace
+        for verb in verbs:
+            if settings.may_patch_pod or (verb, resource) != ("patch", "pods"):
+                yield namespace, group, resource, verb
+    if settings.label_node:
+        yield from (("", "", "nodes", verb) for verb in ("list", "watch", "patch"))
+
+
 def _permission(api: Api, namespace: str, group: str, resource: str, verb: str) -> Check:
-    attributes = {"namespace": namespace, "group": group, "resource": resource, "verb": verb}
+    attributes = {"namespace": namespace, "group": group, "verb": verb}
+    attributes["resource"], _, attributes["subresource"] = resource.partition("/")
     review = api.request("POST", _REVIEWS, {"spec": {"resourceAttributes": attributes}})
-    name = f"RBAC {verb} {resource}"
+    name, where = f"RBAC {verb} {resource}", namespace or "the cluster"
     if field(review, "status.allowed", False):
-        return Check(name, PASS, f"allowed in {namespace}")
+        return Check(name, PASS, f"allowed in {where}")
     fix = f"add the verb {verb} on {resource} to the Role of this pod's service account"
     if resource == "events":
         return Check(name, WARN, "not allowed, so imexd posts no Events", fix)
-    return Check(name, FAIL, f"not allowed in {namespace}", fix)
+    return Check(name, FAIL, f"not allowed in {where}", fix)
 
 
 def _own_pod(api: Api, settings: Settings) -> Check:
@@ -68,8 +80,17 @@ def _own_pod(api: Api, settings: Settings) -> Check:
     if not domain or settings.domain not in ("", domain):
         fix = "put it in the pod template, with the value of COMPUTE_DOMAIN_UUID if that is set"
         return Check("own pod", FAIL, f"its label {settings.domain_label} is missing or wrong", fix)
-    if settings.peers == "clique":
+    if settings.peers == "clique" and not settings.rows_in_domain:
         api.request(
             "GET", path_of("computedomaincliques", settings.pod_namespace), query={"limit": "1"}
         )
     return Check("own pod", PASS, f"{settings.pod_name} is in domain {domain}")
+
+
+def _own_domain(api: Api, settings: Settings) -> Check:
+    namespace, name = settings.domain_namespace, settings.domain_name
+    domain = api.request("GET", path_of("computedomains", namespace, name))
+    if field(domain, "metadata.uid", "") != settings.domain:
+        detail = f"{namespace}/{name} is not the one that this pod was made for"
+        return Check("ComputeDomain", FAIL, detail, "delete this pod and its DaemonSet")
+    return Check("ComputeDomain", PASS, f"the rows are in the status of {namespace}/{name}")

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from imexd.kube.api import Api
-from imexd.peers.driver.clique import CliqueMembership
-from imexd.peers.membership import Membership
-from imexd.peers.model import Candidate, Roster
+from imexd.peers.driver.membership import RowMembership
+from imexd.peers.driver.survey import PodSurvey
+from imexd.peers.membership import Membership, Step
+from imexd.peers.model import CLIQUE_LABEL, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.runtime import Runtime
 from imexd.settings import Settings
@@ -21,7 +22,31 @@ def membership(
     earlier: Roster | None,
 ) -> Membership:
     """`earlier` is the last roster of an imexd on this node, in this pod or one before."""
-    return CliqueMembership(api, settings, pod, runtime, candidate, changed, earlier)
+    if not candidate.clique and settings.may_patch_pod:
+        return EmptyLabel(api, settings, pod, runtime)
+    return RowMembership(api, settings, pod, runtime, candidate, changed, earlier)
+
+
+class EmptyLabel:
+    """From v25.12, the controller writes the row of a node that says it has no clique."""
+
+    mirrors = ()
+
+    def __init__(self, api: Api, settings: Settings, pod: OwnPod, runtime: Runtime) -> None:
+        labels = {settings.domain_label: pod.enter(""), CLIQUE_LABEL: ""}
+        self._pods = PodSurvey(api, runtime, settings, pod, labels)
+
+    def step(self, held: Roster | None, *, serving: bool | None) -> Step:
+        return self._pods.upkeep(View(), None, None, disputed=False)
+
+    def pause_after_conflict(self, write_took: float) -> float:
+        return write_took
+
+    def catch_up(self) -> None:
+        self._pods.read(None, whole_clique=False)
+
+    def leave(self) -> None:
+        """The row goes with the pod."""
 
 
 def without_fabric(api: Api, settings: Settings, pod: OwnPod, runtime: Runtime) -> None:

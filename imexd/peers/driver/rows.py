@@ -1,59 +1,37 @@
-"""The rows of NVIDIA's ComputeDomainClique: a pure function from the list to our row in it."""
+"""The rows that NVIDIA's daemons keep, one a node: who is in them, and which index is free."""
 
-import re
 from typing import NamedTuple
 
 from imexd.peers.model import Member, clean_address
-from imexd.peers.pods.objects import slot_name
 from imexd.problem import Problem
 from imexd.records import Json, field
-from imexd.text import listed
-
-PLAIN, HASHED = "plain", "hashed"
-_PREFIX = "compute-domain-daemon"
-# A third form spells its prefix out. It follows NVIDIA's daemon however that makes its hash.
-_SPELT_OUT = re.compile(_PREFIX + "-[a-z0-9]{1,32}")
-_SAFE_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"
+from imexd.text import listed, one_line
 
 
 class Rows(NamedTuple):
     members: dict[int, Member]
-    taken: dict[int, str]  # index -> the node whose row has it first
+    holders: dict[int, list[str]]  # index -> the nodes whose rows have it, in list order
+    addresses: tuple[str, ...]  # in list order; "" for one that is unusable
     misfits: tuple[Problem, ...]
 
-
-def slot_names(form: str, domain: str, slots: int) -> tuple[str, ...]:
-    """The nodes file, exactly as NVIDIA's daemon writes it."""
-    prefix = _PREFIX if form in (PLAIN, HASHED) else form
-    if form == HASHED:
-        fnv = 0x811C9DC5
-        for byte in domain.encode():
-            fnv = (fnv ^ byte) * 0x01000193 % 2**32
-        prefix += "-" + "".join(_SAFE_ALPHABET[ord(c) % len(_SAFE_ALPHABET)] for c in str(fnv))
-    return tuple(slot_name(prefix, slot) for slot in range(slots))
+    def rival(self, index: int, own_node: str) -> str | None:
+        """Another node whose row has this index."""
+        return next((node for node in self.holders.get(index, ()) if node != own_node), None)
 
 
-def is_form(text: str) -> bool:
-    return text in (PLAIN, HASHED) or bool(_SPELT_OUT.fullmatch(text))
-
-
-def form_of(line: str, domain: str) -> str | None:
-    """The form in which `line` is the first of a nodes file."""
-    forms = filter(is_form, (PLAIN, HASHED, line.rpartition("-")[0]))
-    return next((form for form in forms if (line,) == slot_names(form, domain, 1)), None)
-
-
-def read(rows: list[Json], clique: str, slots: int, own_node: str) -> Rows:
+def read(rows: list[Json], clique: str, slots: int, own_node: str, key: str = "nodeName") -> Rows:
+    """`key` is the field that names a row's node."""
     members: dict[int, Member] = {}
-    taken: dict[int, str] = {}
-    misfits = []
+    holders: dict[int, list[str]] = {}
+    addresses, misfits = [], []
     for row in rows:
-        node, index = field(row, "nodeName", ""), field(row, "index", 0)
-        address = clean_address(field(row, "ipAddress", ""))
+        node, index = one_line(field(row, key, "")), field(row, "index", 0)
+        addresses.append(address := clean_address(field(row, "ipAddress", "")))
+        holders.setdefault(index, []).append(node)
         if not 0 <= index < slots:
             why = f"its index {index} is outside the {slots} slots"
-        elif taken.setdefault(index, node) != node:  # rows are appended, so the first is older
-            why = f"it has index {index}, which {taken[index]} holds"
+        elif len(holders[index]) > 1:
+            why = f"it has index {index}, which {holders[index][0]} holds"
         elif field(row, "cliqueID", "") != clique:
             why = f"its row is for clique {field(row, 'cliqueID', '')!r}"
         elif not address:
@@ -64,18 +42,34 @@ def read(rows: list[Json], clique: str, slots: int, own_node: str) -> Rows:
         if node != own_node:
             fix = "delete its daemon pod, so that it writes its row again"
             misfits.append(Problem("misfit", f"node {node} is left out: {why}", fix))
-    return Rows(members, taken, tuple(misfits))
+    return Rows(members, holders, tuple(addresses), tuple(misfits))
 
 
-def choose_index(
-    rows: Rows, own_node: str, slots: int, running: int | None, earlier: int | None
-) -> int | None:
-    """A running daemon's index, else our row's, else the last pod's, else the lowest free."""
-    in_row = [index for index, node in rows.taken.items() if node == own_node]
-    for index in (running, *in_row, earlier, *range(slots)):
-        if index is not None and index < slots and rows.taken.get(index, own_node) == own_node:
+def choose_index(rows: Rows, own_node: str, slots: int, earlier: int | None) -> int | None:
+    """For a node with no IMEX yet: its row's index, else its last pod's, else the lowest free."""
+    in_row = [index for index, nodes in rows.holders.items() if own_node in nodes]
+    for index in (*in_row, earlier, *range(slots)):
+        if index is not None and 0 <= index < slots and rows.rival(index, own_node) is None:
             return index
     return None
+
+
+def with_row(rows: list[Json], key: str, ours: Json, followers: tuple[str, ...]) -> list[Json]:
+    """The list with our row in it, and every field that imexd does not know as it was.
+
+    Order has two meanings. Of two rows with one index, the first counts. With addresses, it is
+    the order of the nodes file, in which `followers` come after ours.
+    """
+    others = [row for row in rows if field(row, key, "") != ours[key]]
+    old = next((n for n, row in enumerate(rows) if field(row, key, "") == ours[key]), None)
+    before = [
+        position
+        for position, row in enumerate(others)
+        if field(row, "cliqueID", "") == ours["cliqueID"]
+        and (field(row, "index", 0) == ours["index"] or field(row, "ipAddress", "") in followers)
+    ]
+    position = min([len(others) if old is None else old, *before])
+    return [*others[:position], ({} if old is None else rows[old]) | ours, *others[position:]]
 
 
 def no_free_index(rows: Rows, slots: int) -> Problem:

@@ -1,0 +1,78 @@
+"""The lines of the nodes file, which must be those of NVIDIA's daemon on the other nodes."""
+
+import contextlib
+from typing import NamedTuple
+
+from imexd import files
+from imexd.peers.driver import names
+from imexd.peers.driver.rows import Rows
+from imexd.peers.driver.tables import FORM_ANNOTATION
+from imexd.peers.model import Roster
+from imexd.peers.pods.objects import annotation
+from imexd.problem import ImexdError, Problem
+from imexd.records import Json, field
+from imexd.settings import Settings
+from imexd.text import decode
+
+
+class Lines(NamedTuple):
+    nodes: tuple[str, ...]  # empty if IMEX must wait
+    problem: Problem | None = None  # why it must, or how what runs differs from the record
+    unrecorded: str | None = None  # the form of the names, if it should be recorded
+
+
+class SlotNames:
+    """A running IMEX keeps its names whatever is written. One that joins adapts."""
+
+    def __init__(self, settings: Settings, domain: str, earlier: Roster | None) -> None:
+        self._settings, self._domain = settings, domain
+        first_lines = [_left_behind(settings), earlier.nodes[0] if earlier else ""]
+        self._hints = [names.form_of(line, domain) for line in first_lines]
+
+    def lines(self, resource: Json, held: Roster | None, running: list[str]) -> Lines:
+        """`running` has the digests of the other members' files."""
+        domain, slots = self._domain, self._settings.slots
+        recorded = annotation(resource, FORM_ANNOTATION)
+        if held:
+            form = names.form_of(held.nodes[0], domain)
+        elif (form := self._settings.slot_names) == "auto":
+            form = names.choose([recorded, *self._hints], running, domain, slots)
+        nodes = held.nodes if held else names.slot_names(form or names.PLAIN, domain, slots)
+        if not recorded:
+            # A released imexd restarts to follow the record, so it must not contradict one.
+            agreed = form and set(running) <= {names.digest(form, domain, slots)}
+            return Lines(nodes, unrecorded=form if agreed else None)
+        if names.is_form(recorded) and names.slot_names(recorded, domain, 1) == nodes[:1]:
+            return Lines(nodes)
+        cause = f"IMEX runs with {form} slot names, but {FORM_ANNOTATION} says {recorded!r}"
+        fix = "correct the annotation; or, when no job runs, delete together the pods that say this"
+        return Lines(nodes, Problem("slot-names-differ", cause, fix))
+
+
+def addresses(resource: Json, rows: Rows, held: Roster | None, own_address: str) -> Lines:
+    """Nothing starts or changes unless the rows of all cliques number exactly `numNodes`."""
+    there, wanted = len(field(resource, "status.nodes", [])), field(resource, "spec.numNodes", 0)
+    found = rows.addresses
+    sound = own_address in found and all(found) and len(set(found)) == len(found)
+    if there == wanted and sound:
+        if not held or set(found) != set(held.nodes):
+            return Lines(found)
+        cause = "the rows are no longer in the order of this node's nodes file"
+        fix = "a node that joins now will be refused; when no job runs, delete the clique's pods"
+        reordered = Problem("rows-reordered", cause, fix)
+        return Lines(held.nodes, None if found == held.nodes else reordered)
+    cause = f"the ComputeDomain has {there} rows, and with addresses IMEX needs exactly {wanted}"
+    fix = "make spec.numNodes the number of nodes that the workload runs on"
+    if there == wanted:
+        cause = "the rows do not give each node of the clique a usable address of its own"
+        fix = "look at the ComputeDomain's status.nodes, and delete the daemon pod of the odd one"
+    return Lines(held.nodes if held else (), Problem("too-few-nodes", cause, fix))
+
+
+def _left_behind(settings: Settings) -> str:
+    """The driver's folder for this domain outlives its pods, with their last nodes file."""
+    with contextlib.suppress(ImexdError):
+        if path := settings.nodes_file:
+            text = decode(files.read_limited(path, files.MIB, "nodes file", ""))
+            return text.strip().partition("\n")[0].strip()
+    return ""

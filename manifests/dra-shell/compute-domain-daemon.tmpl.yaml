@@ -1,5 +1,13 @@
 # A Go template for NVIDIA's DRA driver, in place of the one with the shell entrypoint.
 # It needs ../base/rbac.yaml in the driver's namespace. See docs/deploy-shell-driver.md.
+#
+# v25.3.0-rc.1 and rc.2 pass six variables, and no image. This one is used with them:
+# {{ $image := "imexd:0.2.0" }}{{ $app := "imexd" }}
+#
+# Naming a variable that the driver lacks is an error, and a template cannot ask which there are.
+# But "%+v" adds each name and a colon to what "%v" prints: 105 characters for those six.
+# {{ if ne (len (printf "%+v" .)) (len (printf "%v%105s" . "")) }}
+# {{ $image = or .ImageName $image }}{{ $app = or .AppLabelValue $app }}{{ end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -8,7 +16,7 @@ metadata:
   finalizers: ["{{ .Finalizer }}"]
   labels:
     {{ .ComputeDomainLabelKey }}: "{{ .ComputeDomainLabelValue }}"
-    app.kubernetes.io/name: "{{ .AppLabelValue }}"
+    app.kubernetes.io/name: "{{ $app }}"
 spec:
   updateStrategy:
     type: OnDelete
@@ -34,7 +42,7 @@ spec:
           resourceClaimTemplateName: {{ .ResourceClaimTemplateName }}
       containers:
         - name: compute-domain-daemon
-          image: "{{ .ImageName }}"
+          image: "{{ $image }}"
           command: [imexd, run]
           env:
             - name: NODE_NAME

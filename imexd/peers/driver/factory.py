@@ -47,8 +47,3 @@ class EmptyLabel:
 
     def leave(self) -> None:
         """The row goes with the pod."""
-
-
-def without_fabric(api: Api, settings: Settings, pod: OwnPod, runtime: Runtime) -> None:
-    """NVIDIA's controller waits for an empty clique label."""
-    pod.enter("")

@@ -137,6 +137,8 @@ class PodSurvey:
     def _note_node(self, pods: list[Json]) -> None:
         key = self._settings.domain_label
         self._own = next(filter(self._is_own, pods), None)
+        if self._own:
+            self._pod.saw(self._own)
         self._siblings = [
             pod
             for pod in pods

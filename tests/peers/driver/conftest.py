@@ -11,7 +11,7 @@ from imexd.peers.driver import factory
 from imexd.peers.model import Candidate, View
 from imexd.peers.own_pod import OwnPod
 from imexd.runtime import Runtime
-from tests.support.driver import DomainRack, DriverRack, OldRack
+from tests.support.driver import DriverRack, OldRack
 
 
 class ManualRuntime(Runtime):
@@ -119,7 +119,7 @@ def make_sources(cluster, fleet, tmp_path, monkeypatch):
     return make
 
 
-@pytest.fixture(params=[DriverRack, DomainRack, OldRack])
+@pytest.fixture(params=[DriverRack, OldRack])
 def sources(request, make_sources):
     return make_sources(request.param)
 

@@ -1,4 +1,4 @@
-"""Each test runs on a ComputeDomainClique, and on a ComputeDomain with and without pod patches."""
+"""Most tests run twice: on a ComputeDomainClique, and on a ComputeDomain."""
 
 import json
 
@@ -49,25 +49,16 @@ def test_a_supervisor_that_adopts_writes_nothing_until_it_knows_more(sources, ra
     assert (source.roster, rack.table()["metadata"]["resourceVersion"]) == (roster, version)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"index": 5},
-        {"index": 0},
-        {"index": -3},
-        {"ipAddress": "127.9.9.9"},
-        {"cliqueID": "c"},
-        None,
-    ],
-)
-def test_an_edited_or_pruned_row_is_put_back_and_restarts_nobody(sources, rack, change):
+def test_an_edited_or_pruned_row_is_put_back_and_restarts_nobody(sources, rack):
     first, second = sources.join(), sources.join()
     before = rack.rows()
-    rack.edit_rows(lambda rows: rows[1].update(change) if change else rows.pop())
-    sources.settle()
+    edits = [{"index": 5}, {"index": 0}, {"index": -3}, {"ipAddress": "127.9.9.9"}]
+    for edit in (*edits, {"cliqueID": "c"}, None):
+        rack.edit_rows(lambda rows, edit=edit: rows[1].update(edit) if edit else rows.pop())
+        sources.settle()
 
-    assert rack.rows() == before
-    assert (first.restarts, second.restarts, first.codes, second.codes) == (0, 0, [], [])
+        assert rack.rows() == before
+        assert (first.restarts, second.restarts, first.codes, second.codes) == (0, 0, [], [])
 
 
 def test_a_slot_that_another_daemon_takes_is_kept_with_a_warning(sources, rack):

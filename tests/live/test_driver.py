@@ -79,7 +79,7 @@ def test_without_a_clique_it_labels_its_pod_and_passes(rack):
     assert (node.execute(*CHECK).returncode, node.starts, rack.clique()) == (0, 0, {})
 
 
-def test_it_notices_two_nodes_swapping_rack.indices():
+def test_it_notices_two_nodes_swapping_indices(rack):
     (node,) = start(rack, 1)
     one, two = rack.foreign_row("one", 1), rack.foreign_row("two", 2)
     rack.edit_rows(lambda rows: rows.extend([one, two]))

@@ -1,7 +1,11 @@
 """The pods that NVIDIA's driver makes: their environment, files and RBAC, and no more."""
 
+import os
 import shutil
 import uuid
+from pathlib import Path
+
+import pytest
 
 from imexd.kube.api import path_of
 from tests.support.cluster import RefusedError
@@ -21,6 +25,17 @@ LOG_FILE_NAME=
 IMEX_NODE_CONFIG_FILE={{ .IMEXDaemonNodesConfigPath }}
 IMEX_CMD_BIND_INTERFACE_IP={{ .IMEXCmdBindInterfaceIP }}
 """
+
+
+def named_by(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} does not name that part of NVIDIA's driver")
+    return Path(os.environ[variable]).absolute()
+
+
+def start_go_daemon(node, variable):
+    node.mounts["/go-daemon"] = named_by(variable)
+    node.start(["/go-daemon", *RUN[1:]])
 
 
 def define(cluster, group, version, kind, properties, **more):

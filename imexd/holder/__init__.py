@@ -1,0 +1,1 @@
+"""Keeps IMEX alive while supervisors come and go. It has no policy, and seldom changes."""

@@ -1,0 +1,99 @@
+"""The one IMEX: its life, its end and its output."""
+
+import os
+
+from imexd.holder.system import Group, signal
+from imexd.holder.wire import NO_DAEMON
+
+NEVER = float("inf")
+RING = 256 * 1024
+_LARGEST_PIPE = 2**20  # with 64 KiB pages
+_CHUNK = 65536
+
+
+class Daemon:
+    def __init__(self) -> None:
+        self.run = 0  # counts the starts
+        self.process: Group | None = None
+        self.exit = ""  # of the last run: its status, negative for a signal
+        self.error = ""  # or why it could not be started
+        self.output: int | None = None
+        self.ring = bytearray()
+        self.printed = self.run_began = 0  # in bytes of all runs' output
+        self.grace = 0.0
+        self.killed_at = NEVER
+        self._term_at = self._kill_at = NEVER
+
+    @property
+    def stopping(self) -> bool:
+        return self._kill_at < NEVER or self.killed_at < NEVER
+
+    @property
+    def life(self) -> str:
+        """Changes whenever a verdict on the daemon no longer holds."""
+        if not self.process:
+            return NO_DAEMON
+        return "stopping" if self.stopping else str(self.run)
+
+    def start(self, arguments: list[str], environment: dict[str, str], grace: float) -> None:
+        self.run, self.run_began, self.grace = self.run + 1, self.printed, grace
+        self.exit = self.error = ""
+        ends: tuple[int, ...] = ()
+        try:
+            ends = os.pipe()
+            self.process = Group(arguments, environment, {1: ends[1], 2: ends[1]})
+            self.output, ends = ends[0], ends[1:]
+            os.set_blocking(self.output, False)
+        except (OSError, ValueError) as error:
+            self.error = f"cannot run {arguments[0]}: {getattr(error, 'strerror', error)}"
+        for end in ends:
+            os.close(end)
+
+    def stop(self, term_at: float, grace: float) -> None:
+        if self.process and not self.stopping:
+            self._term_at, self._kill_at = term_at, term_at + grace
+
+    def keep_time(self, now: float) -> float:
+        """Send the signals that are due, and say when the next is."""
+        if self.process and self._term_at <= now:
+            self._term_at = NEVER
+            self.process.send(signal.SIGTERM)
+            self.process.send(signal.SIGCONT)  # a stopped process cannot act on SIGTERM
+        elif self.process and self._kill_at <= now:
+            self._kill_at, self.killed_at = NEVER, now
+            self.process.send(signal.SIGKILL)
+        return min(self._term_at, self._kill_at)
+
+    def drain(self) -> bool:
+        """Read some output, and say whether there was any. IMEX never waits for a reader."""
+        if self.output is None:
+            return False
+        try:
+            chunk = os.read(self.output, _CHUNK)
+        except BlockingIOError:
+            return False
+        if not chunk:
+            self._close_output()
+        self.printed += len(chunk)
+        self.ring += chunk
+        del self.ring[:-RING]
+        return bool(chunk)
+
+    def output_since(self, position: int) -> bytearray:
+        return self.ring[max(0, len(self.ring) - (self.printed - position)) :]
+
+    def reaped(self, status: int) -> None:
+        assert self.process
+        self.process.close()
+        # All that the pipe holds, and no more: an orphan may go on writing to it.
+        enough = self.printed + _LARGEST_PIPE
+        while self.printed < enough and self.drain():
+            pass
+        self._close_output()
+        self.process, self.exit = None, str(status)
+        self._term_at = self._kill_at = self.killed_at = NEVER
+
+    def _close_output(self) -> None:
+        if self.output is not None:
+            os.close(self.output)
+            self.output = None

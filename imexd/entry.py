@@ -1,30 +1,71 @@
-"""The two console scripts. Probes run every second, so they are answered before other imports."""
+"""The two console scripts. The probes and the holder are dispatched before any other import."""
 
+import os
 import sys
 
 
 def imexd() -> None:
     arguments = sys.argv[1:]
-    if arguments[:1] == ["probe"]:
+    command = arguments[0] if arguments else ""
+    if command == "probe":
         from imexd import probe
 
         if len(arguments) == 1:
             probe.answer("readiness")
         elif len(arguments) == 2 and arguments[1] in probe.KINDS:
             probe.answer(arguments[1])
-
-    from imexd.cli.main import main
-
-    sys.exit(main(arguments))
+    elif command in ("run", "hold"):
+        _become_holder(arguments, alone=command == "hold")
+    _run("main", arguments)
 
 
 def compute_domain_daemon() -> None:
     arguments = sys.argv[1:]
-    if arguments == ["check"] or (arguments[:1] == ["-v"] and arguments[2:] == ["check"]):
+    words = arguments[2:] if arguments[:1] == ["-v"] else arguments
+    if words in (["check"], ["check", "--imex-peers"]):
         from imexd import probe
 
-        probe.answer("check")
+        probe.answer(probe.CHECKS[len(words) - 1])
+    elif "run" in words:
+        _become_holder(arguments, alone=False)
+    _run("driver", arguments)
 
-    from imexd.cli.driver import main
 
-    sys.exit(main(arguments))
+def _become_holder(arguments: list[str], *, alone: bool) -> None:
+    """Returns if this process is to be something else, or the full command line must explain."""
+    from imexd.holder import wire
+
+    def setting(flag: str, variable: str) -> str:
+        value = os.environ.get(variable, "")
+        for word, following in zip(arguments, [*arguments[1:], ""], strict=True):
+            if word == flag or word.startswith(f"{flag}="):
+                value = word.partition("=")[2] or following
+        return value.strip() and os.path.abspath(value.strip())
+
+    socket_path = setting("--holder", "IMEXD_HOLDER")
+    attaches = not alone and (socket_path or wire.CHILD_VARIABLE in os.environ)
+    flags = {word.partition("=")[0] for word in arguments if word.startswith("-")}
+    if attaches or flags & {"-h", "--help"} or (alone and flags - {"--holder", "--state-dir"}):
+        return
+    from imexd.holder.loop import Loop
+
+    state_dir = wire.state_dir(setting("--state-dir", "IMEXD_STATE_DIR"), socket_path)
+    try:
+        loop = Loop(state_dir, socket_path, with_supervisor=not alone)
+    except OSError:
+        return
+    sys.exit(loop.run())
+
+
+def _run(module: str, arguments: list[str]) -> None:
+    from imexd.holder import wire
+
+    try:
+        status = __import__(f"imexd.cli.{module}", fromlist=["main"]).main(arguments)
+    except (Exception, SystemExit) as error:
+        if wire.CHILD_VARIABLE in os.environ:  # so that the probe can say why
+            usage = str(error.code) if isinstance(error, SystemExit) else ""
+            last_words = {"is": "quit", "status": usage, "why": " ".join(repr(error)[:300].split())}
+            os.write(wire.CHILD_DESCRIPTOR, wire.pack(last_words))
+        raise
+    sys.exit(status)

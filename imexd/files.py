@@ -22,12 +22,12 @@ def read_limited(path: Path, limit: int, what: str, fix: str) -> bytes:
     return data
 
 
-def replace(path: Path, text: str, setting: str) -> None:
-    """Make `path` hold `text`. Readers see the old content or the new, never a part."""
+def replace(path: Path, text: str, setting: str) -> bool:
+    """Make `path` hold `text`, and say whether it did not. Readers never see a part of either."""
     data = text.encode(errors="surrogateescape")
     with contextlib.suppress(OSError), path.open("rb") as file:
         if file.read(len(data) + 1) == data:
-            return
+            return False
     draft = path.with_name(f".{path.name}.new")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +40,7 @@ def replace(path: Path, text: str, setting: str) -> None:
             f"cannot write {path}: {error.strerror}",
             f"make its folder writable and give it free space, or point {setting} elsewhere",
         ) from None
+    return True
 
 
 def remove(path: Path) -> None:

@@ -1,21 +1,17 @@
-"""Answer a probe from the state folder, using only modules that Python has already loaded."""
+"""Answer a probe with what the holder says. Probes run every second, so this imports little."""
 
+import _socket
 import os
-import time
+
+from imexd.holder import wire
+from imexd.holder.wire import DEFAULT_STATE_DIR as DEFAULT_STATE_DIR
 
 KINDS = ("readiness", "startup", "liveness")
-DEFAULT_STATE_DIR = "/run/imexd"
+# NVIDIA's `check`, which is all three probes at once, and its `check --imex-peers`.
+CHECKS = ("check", "check-peers")
 
-READY_FILE = "ready"
-# Lines: format, the kinds that pass, the summary, a given nodes file and its signature.
-HEALTH_FILE = "health"
-HEALTH_FORMAT = "imexd-health 1"
-# Locked while a supervisor lives. Holds the monotonic time at which it counts as frozen.
-LOCK_FILE = "lock"
-ALIVE_BYTE = 1
-FROZEN_AFTER = 15
-
-_PASSED = {"readiness": "ready", "check": "ready", "startup": "started", "liveness": "alive"}
+_PATIENCE = 3
+_PASSED = {"startup": "started", "liveness": "alive"}
 
 
 def answer(kind: str, state_dir: str = "") -> None:
@@ -28,28 +24,90 @@ def answer(kind: str, state_dir: str = "") -> None:
 
 
 def ask(kind: str, state_dir: str) -> tuple[bool, str]:
-    absence = why_absent(state_dir)
-    if absence:
-        return False, phrase(kind, False, absence)
-    try:
-        with open(f"{state_dir}/{HEALTH_FILE}", "rb") as file:
-            lines = file.read(65536).decode(errors="surrogateescape").split("\n")
-    except OSError:
-        lines = []
-    if len(lines) < 5 or lines[0] != HEALTH_FORMAT:
-        lines = ["", "liveness", "the supervisor has not reported yet", "", ""]
-    passed, summary, given_file = kind in lines[1].split(), lines[2], lines[3]
-    if passed and kind == "readiness":
-        if not os.path.exists(f"{state_dir}/{READY_FILE}"):
-            passed, summary = False, "the supervisor has just dropped readiness"
-        elif given_file and signature(given_file) != lines[4]:
-            # A prolog writes the file and probes at once: the old daemon's READY is not for it.
-            passed, summary = False, f"{given_file} has changed and is about to be read"
+    seen = peek(state_dir, wire.FROZEN_AFTER if kind == "liveness" else _PATIENCE)
+    passed, summary = judge(kind, seen)
     return passed, phrase(kind, passed, summary)
 
 
 def phrase(kind: str, passed: bool, summary: str) -> str:
-    return f"{'' if passed else 'not '}{_PASSED[kind]}: {summary}"
+    return f"{'' if passed else 'not '}{_PASSED.get(kind, 'ready')}: {summary}"
+
+
+def peek(state_dir: str, patience: float = _PATIENCE, **asked: str) -> wire.Message:
+    """What the holder knows. If there is none to ask, `absent` says why."""
+    link, received = _socket.socket(_socket.AF_UNIX), bytearray()
+    link.settimeout(patience)
+    why = (
+        f"no supervisor is running in {state_dir}. "
+        "Fix: start `imexd run`, or set IMEXD_STATE_DIR to the folder it uses"
+    )
+    try:
+        wire.at_socket_path(link.connect, f"{state_dir}/{wire.SOCKET_FILE}")
+        link.sendall(wire.pack({"is": "peek", **asked}))
+        while chunk := link.recv(65536):
+            received += chunk
+            if message := wire.take(received):
+                return message
+    except (TimeoutError, BlockingIOError):
+        why = f"imexd is frozen: its holder did not answer in {patience:g} s. Fix: restart it"
+    except PermissionError as error:
+        why = f"cannot read {state_dir}: {error.strerror}. Fix: probe as the supervisor's user"
+    except OSError:
+        pass
+    finally:
+        link.close()
+    return {"absent": why}
+
+
+def why_absent(seen: wire.Message) -> str:
+    """Why no supervisor is at work, or "" if one is."""
+    if "absent" in seen or seen["supervisor"] == "up":
+        return seen.get("absent", "")
+    imex = "; IMEX runs on" if seen["pid"] else ""
+    if seen["supervisor"] == "frozen":
+        return f"the supervisor has been frozen for {wire.FROZEN_AFTER} s{imex}. Fix: restart it"
+    if seen["last_end"]:
+        cause, _, fix = seen["last_end"].partition(". Fix: ")
+        return f"the last supervisor {cause}{imex}. Fix: {fix or 'if this lasts, read the log'}"
+    if seen["supervisor"] == "gone" and not seen["restarts_supervisor"]:
+        return f"no supervisor is attached{imex}. Fix: see why `imexd run` does not run"
+    return "the supervisor has not reported yet"
+
+
+def judge(kind: str, seen: wire.Message) -> tuple[bool, str]:
+    absence = why_absent(seen)
+    if "absent" in seen:
+        return False, absence
+    passed, summary = kind in seen.get("public.passing", "").split(), seen.get("public.summary", "")
+    if kind == "liveness":
+        # Failing it ends the container, so it must not be IMEX's, nor one whose holder can help.
+        alive = seen["restarts_supervisor"] or seen["supervisor"] in ("up", "new")
+        return bool(alive), absence or summary
+    if passed and kind != "startup" and not seen["current"]:
+        return False, absence or "IMEX has just been stopped, or has ended"
+    if absence and kind in CHECKS:
+        return passed and _answers_ready(seen.get("public.query", "")), absence
+    if absence:
+        return passed and kind == "startup", absence
+    given_file = seen.get("public.given_file", "")
+    if passed and kind == "readiness" and given_file:  # noqa: SIM102
+        # A prolog writes the file and probes at once: the old daemon's READY is not for it.
+        if signature(given_file) != seen["public.given_signature"]:
+            return False, f"{given_file} has changed and is about to be read"
+    return passed, summary if kind != "check-peers" else seen.get("public.refused") or summary
+
+
+def _answers_ready(query: str) -> bool:
+    """With no supervisor, `check` asks ctl itself: IMEX's liveness must not depend on it."""
+    import subprocess
+
+    try:
+        done = subprocess.run(query.split("\0"), capture_output=True, timeout=2 * _PATIENCE)
+    except subprocess.TimeoutExpired:
+        return False
+    except OSError:  # there is no IMEX to ask, or ctl cannot run, which says nothing about IMEX
+        return True
+    return done.returncode == 0 and b"READY" in done.stdout.split()
 
 
 def signature(path: str) -> str:
@@ -59,30 +117,3 @@ def signature(path: str) -> str:
     except OSError:
         return "absent"
     return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-
-
-def why_absent(state_dir: str) -> str:
-    """Why no supervisor is at work in this folder, or "" if one is."""
-    dead = (
-        f"no supervisor is running in {state_dir}. "
-        "Fix: start `imexd run`, or set IMEXD_STATE_DIR to the folder it uses"
-    )
-    try:
-        lock = os.open(f"{state_dir}/{LOCK_FILE}", os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
-        return dead
-    except OSError as error:
-        return f"cannot read {state_dir}: {error.strerror}. Fix: probe as the supervisor's user"
-    try:
-        os.lseek(lock, ALIVE_BYTE, os.SEEK_SET)
-        try:
-            os.lockf(lock, os.F_TEST, 1)
-        except OSError:
-            frozen_at = os.pread(lock, 32, 0).strip()
-        else:
-            return dead
-    finally:
-        os.close(lock)
-    if frozen_at.isdigit() and time.monotonic() * 1000 < int(frozen_at):
-        return ""
-    return f"the supervisor has been frozen for over {FROZEN_AFTER} s. Fix: restart it"

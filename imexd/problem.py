@@ -1,8 +1,15 @@
 """The one shape in which imexd says that something is wrong."""
 
 from dataclasses import dataclass
+from typing import TypedDict
 
 from imexd.text import one_line
+
+
+class ProblemJson(TypedDict):
+    code: str
+    cause: str
+    fix: str
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,7 @@ class Problem:
     def __str__(self) -> str:
         return f"{self.cause}. Fix: {self.fix}" if self.fix else self.cause
 
-    def as_json(self) -> dict[str, str]:
+    def as_json(self) -> ProblemJson:
         return {"code": self.code, "cause": self.cause, "fix": self.fix}
 
 

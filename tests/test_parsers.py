@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from imexd import settings as imexd_settings
 from imexd.nvidia.fabric.verdict import judge
-from imexd.nvidia.imex import config, ctl, failures, hosts, links, version
-from imexd.nvidia.imex.log import DaemonLog
+from imexd.nvidia.imex import config, ctl, failures, hosts, links
+from imexd.nvidia.imex.log import DaemonLog, last_errors
 from imexd.peers import saved
 from imexd.peers.driver import rows
 from imexd.peers.file import nodes_file as given_nodes
 from imexd.peers.pods import objects
-from imexd.problem import ImexdError, Problem
+from imexd.problem import ImexdError
 from imexd.report import domain
 from imexd.sim.nvidia_smi import report
 
@@ -122,18 +122,17 @@ def test_ctl_matrix(data):
         assert all(seen.word.isprintable() for seen in links.parse(data, 0).values())
 
 
-@given(
-    st.integers(-64, 255),
-    st.lists(damaged("[t] [ERROR] [tid 1] IMEX version 580.1 failed\n"), max_size=4),
-)
-def test_daemon_log(status, chunks):
+@given(st.lists(damaged("[t] [INFO] [tid 1] all is well\n"), max_size=4), st.integers(0, 60))
+def test_daemon_log(noise, split):
+    """Whatever came before, and wherever the pipe parts it, the last line is understood."""
+    line = b"\n[t] [ERROR] [tid 1] IMEX version 580.1 failed\n"
     log = DaemonLog()
-    for chunk in chunks:
-        log.feed(chunk)
-    log.finish()
-    problem = failures.explain(status, log.errors, served=False, imex=log.version, driver="580.1")
-    assert str(problem).isprintable()
-    assert version.takes_signal(log.version) in (True, False)
+    news = [log.feed(chunk) for chunk in (*noise, line[:split], line[split:])]
+
+    assert [each.version for each in news if each.version][-1] == "580.1"
+    errors = last_errors(b"".join(noise) + line)
+    problem = failures.explain(1, errors, served=True, imex="", driver="")
+    assert problem.cause.endswith("its last error: IMEX version 580.1 failed")
 
 
 @settings(max_examples=200)
@@ -171,10 +170,12 @@ def test_saved_state(tmp_path, record):
 @settings(max_examples=20)
 @given(st.text() | st.from_regex(r"[0-9.:\[\]=,]{1,12}(ms|m)?", fullmatch=True))
 def test_settings(variable, text):
+    """Either it is taken, or the refusal is one line that says what to change."""
+    refusals = []
     try:
         imexd_settings.load({variable: text})
     except ImexdError as error:
-        problem = error.problem
-    else:
-        problem = Problem("bad-setting", "none", "none")
-    assert (problem.code, bool(problem.fix)) == ("bad-setting", True)
+        refusals.append((error.exit_status, str(error)))
+    for status, message in refusals:
+        assert (status, message.isprintable()) == (2, True)
+        assert re.search(f"{variable}|slots|override of IMEX config key", message)

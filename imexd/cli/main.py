@@ -15,6 +15,7 @@ from imexd.version import VERSION
 
 COMMANDS = {
     "run": "supervise nvidia-imex until SIGTERM",
+    "hold": "keep nvidia-imex alive for a supervisor in another container",
     "probe": "answer a readiness, startup or liveness probe",
     "fabric": "give the verdict on this node's GPUs, or on saved nvidia-smi output",
     "dry-run": "run real supervisors on a simulated rack; needs no GPU, cluster or root",
@@ -24,6 +25,7 @@ COMMANDS = {
 }
 # The settings that each command's help shows. All are accepted everywhere.
 _RELEVANT = {
+    "hold": ("IMEXD_STATE_DIR", "IMEXD_HOLDER"),
     "probe": ("IMEXD_STATE_DIR",),
     "status": ("IMEXD_STATE_DIR",),
     "fabric": ("IMEXD_DRIVER_ROOT", "IMEXD_SMI_TIMEOUT", "IMEXD_EXPECT_FABRIC"),
@@ -67,7 +69,7 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
         add("--scenario", choices=SCENARIOS, metavar="NAME", help="play one of the faults below")
         parser.formatter_class = argparse.RawDescriptionHelpFormatter
         parser.epilog = "scenarios:\n" + "\n".join(f"  {n:14}{t}" for n, t in SCENARIOS.items())
-    if command not in ("run", "probe"):
+    if command not in ("run", "hold", "probe"):
         add("--json", action="store_true", help="print JSON")
 
 

@@ -1,4 +1,4 @@
-"""`imexd run`, up to the slow imports: take the state folder and start nvidia-smi first."""
+"""`imexd run` as the supervisor, up to the slow imports: attach, and start nvidia-smi first."""
 
 import argparse
 import contextlib
@@ -9,13 +9,14 @@ import sys
 from collections.abc import Callable, Mapping
 
 from imexd import settings as imexd_settings
+from imexd.holder import wire
 from imexd.nvidia import tools
 from imexd.nvidia.imex import config as imex_config
 from imexd.problem import ImexdError, Problem
 from imexd.process.spawn import Child
 from imexd.report import logs
 from imexd.settings import Settings
-from imexd.status.folder import StateFolder
+from imexd.supervisor.effects.holder import HolderLink
 
 
 def main(_: argparse.Namespace, environ: Mapping[str, str]) -> int:
@@ -26,38 +27,62 @@ def supervise(environ: Mapping[str, str], load: Callable[[Mapping[str, str]], Se
     # PID 1 has no default signal actions. Until the loop runs there is nothing to wind down.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
-    # Their default would take IMEX down with us, and `pkill -USR1 -f imex` matches us too.
-    for number in (signal.SIGUSR1, signal.SIGHUP):
+    for number in (signal.SIGUSR1, signal.SIGHUP):  # `pkill -USR1 -f imex` matches us too
         signal.signal(number, signal.SIG_IGN)
+    link = HolderLink.inherited() if wire.CHILD_VARIABLE in environ else None
     termination_log = environ.get("IMEXD_TERMINATION_LOG") or str(Settings.termination_log)
     try:
-        fatal = _run(load(environ), environ)
+        settings = load(environ)
+        imex_config.check_overrides(
+            settings.overrides, under_driver=load is not imexd_settings.load
+        )
+        if settings.peers != "file":
+            imexd_settings.require_pod_identity(settings)
+        if not link and not settings.holder:
+            from imexd.cli.hold import hold
+
+            return hold(settings, environ, with_supervisor=True)
+        link = link or HolderLink.wait_for(settings)
+        fatal, status = _run(settings, link, environ), 1
     except ImexdError as error:
-        print(f"imexd: {error}", file=sys.stderr)
-        _leave_last_words(termination_log, error.problem)
-        return error.exit_status
+        print(f"imexd: {error}", file=sys.stderr, flush=True)
+        fatal, status = error.problem, error.exit_status
     if fatal:
         _leave_last_words(termination_log, fatal)
-    return 1 if fatal else 0
+    if link and fatal:
+        link.quit(status, str(fatal))
+    os._exit(status if fatal else 0)  # a thread may be stuck in a call, and must not hold us up
 
 
-def _run(settings: Settings, environ: Mapping[str, str]) -> Problem | None:
-    imex_config.check_overrides(settings.overrides)
-    if settings.peers != "file":
-        imexd_settings.require_pod_identity(settings)
-    config = imex_config.load(settings)
-    folder = StateFolder(settings.state_dir)
+def _run(settings: Settings, link: HolderLink, environ: Mapping[str, str]) -> Problem | None:
+    if not link.attach(settings):
+        from imexd.cli.hold import already_running
+
+        raise already_running(settings.state_dir)
+    try:
+        config = imex_config.load(settings)
+    except ImexdError:
+        if not link.greeting["pid"]:
+            raise
+        config = None  # the IMEX that runs does not need it, and the status will say so
     early_smi = None
     if settings.clique is None:
-        with contextlib.suppress(ImexdError):  # the first reading finds and reports the same
+        with contextlib.suppress(
+            ImexdError, OSError
+        ):  # the first reading finds and reports the same
             early_smi = Child(tools.command(settings.driver_root, tools.SMI, *tools.SMI_QUERY))
 
     # Imports make many objects and almost no garbage, so collecting often only slows them.
     gc.set_threshold(50_000)
-    logs.configure(settings)
-    from imexd.cli import wiring
+    stderr = logs.configure(settings)
+    from imexd.supervisor import main
 
-    return wiring.run(settings, config, folder, early_smi, environ)
+    try:
+        return main.run(settings, config, link, early_smi, imexd_settings.misspelt(environ))
+    finally:
+        stderr.flush(1)
+        if link.lost and settings.holder:  # wait for the next holder, rather than for the kubelet
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _leave_last_words(path: str, problem: Problem) -> None:

@@ -3,11 +3,9 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tabulate import tabulate
-
-from imexd.records import Json
 
 _CODES = {"good": "32", "warn": "33", "bad": "31", "dim": "2", "bold": "1"}
 
@@ -36,11 +34,11 @@ def table(rows: Sequence[Sequence[object]], headers: Sequence[str] = ()) -> str:
     return tabulate(cells, headers, style, disable_numparse=True)
 
 
-def problem_lines(problem: Json, subject: str = "", tone: str = "bad") -> str:
+def problem_lines(problem: Mapping[str, object], subject: str = "", tone: str = "bad") -> str:
     fix = f"\n    Fix: {problem['fix']}." if problem["fix"] else ""
     code = paint(f"[{problem['code']}]", "dim")
     return f"{paint('*', tone)} {subject}{problem['cause']}. {code}{fix}"
 
 
-def print_json(document: Json) -> None:
+def print_json(document: Mapping[str, object]) -> None:
     print(json.dumps(document, indent=2))

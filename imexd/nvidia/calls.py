@@ -1,21 +1,19 @@
 """Run NVIDIA's tools. What their output means is decided beside this file, with no I/O."""
 
-import contextlib
-from pathlib import Path
+import anyio
 
-from imexd import files
 from imexd.nvidia.fabric import smi
 from imexd.nvidia.fabric.verdict import OUTPUT_LIMIT, Reading, failed, given
-from imexd.nvidia.imex import links, ports, version
-from imexd.nvidia.imex.config import Config
-from imexd.nvidia.imex.ctl import QUERY_TIMEOUT, Answer, Outcome, broken, interpret
+from imexd.nvidia.imex import links, version
 from imexd.nvidia.imex.links import LinkReadings
 from imexd.nvidia.tools import CTL, IMEX, SMI, SMI_QUERY, command
 from imexd.problem import ImexdError, Problem
-from imexd.process.children import Children, Result
-from imexd.process.spawn import Child
+from imexd.process.children import Children
+from imexd.process.spawn import Child, Command
 from imexd.settings import Settings
 from imexd.text import decode
+
+_PARSED_AT_ONCE = 2**18  # a larger matrix would hold up the event loop
 
 
 async def read_fabric(
@@ -50,55 +48,16 @@ async def read_version(children: Children, settings: Settings) -> str:
 
 
 async def read_links(
-    children: Children, settings: Settings, config: Config, own_id: int
+    children: Children, settings: Settings, config: str, own_id: int
 ) -> LinkReadings:
-    arguments = "-c", str(config.path), "-N", "-j"
-    status, output = await children.run(
-        command(settings.driver_root, CTL, *arguments),
-        within=links.TIMEOUT,
-        limit=links.OUTPUT_LIMIT,
-    )
+    matrix = command(settings.driver_root, CTL, "-c", config, "-N", "-j")
+    status, output = await children.run(matrix, within=links.TIMEOUT, limit=links.OUTPUT_LIMIT)
     if status is None:
         raise links.unreadable(f"did not finish in {links.TIMEOUT} s")
-    return links.parse(output, own_id)
+    if len(output) < _PARSED_AT_ONCE:
+        return links.parse(output, own_id)
+    return await anyio.to_thread.run_sync(links.parse, output, own_id, abandon_on_cancel=True)
 
 
-async def query(
-    children: Children, settings: Settings, config: Config, address: str, pid: int, scratch: Path
-) -> Answer:
-    try:
-        status, output = await _ask(children, settings, config.path)
-        if status is not None:
-            return interpret(status, output)
-        if _is_stopped(pid) or await _ctl_works(children, settings, config, address, scratch):
-            return Answer(Outcome.NO_ANSWER)
-    except ImexdError as error:
-        return Answer(Outcome.CTL_FAILED, problem=error.problem)
-    return broken(f"does not finish in {QUERY_TIMEOUT} s, even with no daemon to wait for")
-
-
-async def _ask(children: Children, settings: Settings, config_path: Path) -> Result:
-    return await children.run(
-        command(settings.driver_root, CTL, "-c", str(config_path), "-q"), within=QUERY_TIMEOUT
-    )
-
-
-def _is_stopped(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
-    return False
-
-
-async def _ctl_works(
-    children: Children, settings: Settings, config: Config, address: str, scratch: Path
-) -> bool:
-    """Point ctl at a closed port. If it reports that at once, it was the daemon that hung."""
-    path = scratch / "ctl-check.cfg"
-    with contextlib.suppress(OSError), ports.stream_socket(address) as closed:
-        closed.bind((address, 0))
-        port = str(closed.getsockname()[1])
-        text = config.render(address, IMEX_CMD_PORT=port, IMEX_CMD_UNIX_DOMAIN_PATH="")
-        files.replace(path, text, "IMEXD_STATE_DIR")
-        status, output = await _ask(children, settings, path)
-        return status is not None and interpret(status, output).outcome is Outcome.NO_ANSWER
-    return False
+def state_query(settings: Settings, config: str) -> Command:
+    return command(settings.driver_root, CTL, "-c", config, "-q")

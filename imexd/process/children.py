@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 import anyio
@@ -27,37 +27,6 @@ class Children:
         self._abandoned: list[Child] = []
 
     def spawn(self, command: Command) -> Child:
-        return self.adopt(Child(command))
-
-    def adopt(self, child: Child) -> Child:
-        self._living[child.pid] = child, anyio.Event()
-        return child
-
-    async def follow(self, child: Child, consume: Callable[[bytes], None]) -> int:
-        """Pass the child's output to `consume` until it exits, and return its status."""
-
-        async def pump() -> None:
-            while True:
-                await anyio.wait_readable(child.output)
-                if (chunk := child.read()) == b"":
-                    return
-                consume(chunk or b"")
-
-        try:
-            if child.status is None:
-                _, ended = self._living[child.pid]
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(pump)
-                    await ended.wait()
-                    tasks.cancel_scope.cancel()
-            # One read takes all that a pipe holds. An orphan may keep it open, so wait for no end.
-            consume(child.read() or b"")
-        finally:
-            os.close(child.output)
-        assert child.status is not None
-        return child.status
-
-    async def run(self, command: Command, *, within: float, limit: int = MIB) -> Result:
         self._abandoned = [child for child in self._abandoned if child.status is None]
         if sum(child.name == command.name for child in self._abandoned) >= MOST_STUCK_CALLS:
             raise ImexdError(
@@ -65,30 +34,52 @@ class Children:
                 f"{MOST_STUCK_CALLS} earlier calls of {command.name} hang and cannot be killed",
                 "look for Xid errors in dmesg; the node probably needs a GPU reset or a reboot",
             )
+        return self.adopt(Child(command))
+
+    def adopt(self, child: Child) -> Child:
+        self._living[child.pid] = child, anyio.Event()
+        return child
+
+    async def run(self, command: Command, *, within: float, limit: int = MIB) -> Result:
         return await self.collect(self.spawn(command), within=within, limit=limit)
 
-    async def collect(self, child: Child, *, within: float, limit: int) -> Result:
+    async def collect(self, child: Child, *, within: float, limit: int = MIB) -> Result:
         output = bytearray()
-        with anyio.move_on_after(within) as scope:
 
-            def keep(chunk: bytes) -> None:
+        def drain() -> bool:
+            """Take all that the pipe holds, which may be 1 MiB. Returns whether more can come."""
+            chunk = None
+            while len(output) <= limit and (chunk := child.read()):
                 output.extend(chunk)
-                if len(output) > limit:
-                    scope.cancel()
+            return chunk is None
 
-            try:
-                await self.follow(child, keep)
-            finally:
-                if child.status is None:
-                    child.send(signal.SIGKILL)
-                    self._abandoned.append(child)
+        async def pump(scope: anyio.CancelScope) -> None:
+            while drain():
+                await anyio.wait_readable(child.output)
+            if len(output) > limit:
+                scope.cancel()
+
+        try:
+            if child.status is None:
+                _, ended = self._living[child.pid]
+                async with anyio.create_task_group() as tasks:
+                    tasks.cancel_scope.deadline = anyio.current_time() + within
+                    tasks.start_soon(pump, tasks.cancel_scope)
+                    await ended.wait()  # and not for the pipe's end: an orphan may keep it open
+                    tasks.cancel_scope.cancel()
+            drain()
+        finally:
+            os.close(child.output)
+            if child.status is None:
+                child.kill()
+                self._abandoned.append(child)
         if len(output) > limit:
             raise ImexdError(
                 "too-large",
                 f"{child.name} printed more than the limit of {limit // MIB} MiB",
                 "run it by hand to see what it prints",
             )
-        return Result(None if scope.cancelled_caught else child.status, bytes(output))
+        return Result(child.status, bytes(output))
 
     def reap(self) -> None:
         # Only PID 1 inherits orphans. Otherwise leave alone what a kubeconfig plugin started.

@@ -1,16 +1,17 @@
 """Start a child that cannot outlive us. Needs no event loop, so it can run before the imports."""
 
 import contextlib
-import fcntl
 import os
 import signal
+import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+from imexd.holder.system import Group
 from imexd.problem import ImexdError
 
-# A child would inherit our ignoring them.
-_RESET_SIGNALS = (signal.SIGHUP, signal.SIGPIPE, signal.SIGUSR1, signal.SIGXFSZ)
+CANNOT_EXECUTE_FIX = "check that it is executable, built for this CPU, and that the image has glibc"
 
 
 class Command(NamedTuple):
@@ -26,46 +27,30 @@ class Child:
     """A process in a group of its own. Its stdout and stderr arrive on `output`."""
 
     def __init__(self, command: Command) -> None:
-        self.name = command.name
+        self.name, self.started_at = command.name, time.monotonic()
         self.status: int | None = None  # negative for a signal
-        path = command.arguments[0]
         self.output, theirs = os.pipe()
         try:
-            self.pid = os.posix_spawn(
-                path,
-                command.arguments,
-                command.environment,
-                file_actions=[
-                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                    (os.POSIX_SPAWN_DUP2, theirs, 1),
-                    (os.POSIX_SPAWN_DUP2, theirs, 2),
-                ],
-                setpgroup=0,
-                setsigdef=_RESET_SIGNALS,
-                setsigmask=(),
-            )
+            self._group = Group(command.arguments, command.environment, {1: theirs, 2: theirs})
         except OSError as error:
             os.close(self.output)
-            raise ImexdError(
-                "cannot-execute",
-                f"cannot run {path}: {error.strerror}",
-                "check that it is executable, built for this CPU, and that the image has glibc",
-            ) from None
+            if not error.filename:  # the fault is not the program's: we are out of something
+                raise
+            cause = f"cannot run {error.filename}: {error.strerror}"
+            raise ImexdError("cannot-execute", cause, CANNOT_EXECUTE_FIX) from None
         finally:
             os.close(theirs)
-        self._lifeline = _tie_to_our_life(self.pid)
+        self.pid = self._group.pid
         os.set_blocking(self.output, False)
 
-    def send(self, number: signal.Signals, *, group: bool = True) -> None:
+    def kill(self) -> None:
         if self.status is None:
-            with contextlib.suppress(OSError):
-                os.kill(-self.pid if group else self.pid, number)
+            self._group.send(signal.SIGKILL)
 
     def reaped(self, wait_status: int) -> None:
         """Record the exit, and kill whatever the child left behind in its group."""
         self.status = os.waitstatus_to_exitcode(wait_status)
-        for end in self._lifeline:
-            os.close(end)
+        self._group.close()
 
     def read(self) -> bytes | None:
         """The next output: b"" at its end, None if there is none yet."""
@@ -74,16 +59,9 @@ class Child:
         except BlockingIOError:
             return None
 
-
-def _tie_to_our_life(group: int) -> tuple[int, int]:
-    """Have the kernel SIGKILL `group` when the returned pipe closes, as it does when we die.
-
-    Closing either end notifies the owner of the other. Unlike PR_SET_PDEATHSIG this reaches
-    grandchildren, and needs no Python code between fork and exec.
-    """
-    ends = os.pipe()
-    for end in ends:
-        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-    return ends
+    def is_starved(self) -> bool:
+        """Whether it has spent most of its life waiting for a CPU."""
+        with contextlib.suppress(OSError, IndexError):
+            waited = int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[1]) / 1e9
+            return 2 * waited > time.monotonic() - self.started_at
+        return False

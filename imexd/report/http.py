@@ -3,15 +3,16 @@
 import contextlib
 import json
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import anyio
 import anyio.abc
 import h11
 
+from imexd import probe
 from imexd.problem import ImexdError
 from imexd.report import metrics
-from imexd.status.reporter import Reporter
+from imexd.status.model import Verdicts, summary
 
 PROBE_ROUTES = {"/readyz": "readiness", "/healthz": "liveness", "/startupz": "startup"}
 ROUTES = (*PROBE_ROUTES, "/status", "/metrics")
@@ -34,8 +35,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    def __init__(self, reporter: Reporter, api_errors: Mapping[str, int]) -> None:
-        self._reporter, self._api_errors = reporter, api_errors
+    def __init__(
+        self, latest: Callable[[], Verdicts | None], api_errors: Mapping[str, int]
+    ) -> None:
+        self._latest, self._api_errors = latest, api_errors
         self._clients: list[anyio.CancelScope] = []
 
     async def serve(self, listening: socket.socket) -> None:
@@ -74,15 +77,19 @@ class Server:
     def _respond(self, method: bytes, path: str) -> tuple[int, str, bytes]:
         if method not in (b"GET", b"HEAD"):
             return 405, _TEXT, b"imexd's endpoints are read-only\n"
-        if path in PROBE_ROUTES:
-            passed, line = self._reporter.answer(PROBE_ROUTES[path])
+        if not (latest := self._latest()):
+            return 200 if path == "/healthz" else 503, _TEXT, b"the supervisor is starting\n"
+        status, passing = latest
+        if kind := PROBE_ROUTES.get(path):
+            passed = kind in passing
+            line = probe.phrase(kind, passed, summary(status))
             return 200 if passed else 503, _TEXT, f"{line}\n".encode()
         if path == "/status":
-            return 200, "application/json", json.dumps(self._reporter.status).encode()
+            return 200, "application/json", json.dumps(status).encode()
         if path == "/metrics":
             return (
                 200,
                 metrics.CONTENT_TYPE,
-                metrics.render(self._reporter.status, self._api_errors),
+                metrics.render(status, self._api_errors),
             )
         return 404, _TEXT, f"try {', '.join(ROUTES)}\n".encode()

@@ -1,28 +1,61 @@
 """Set structlog up for `run`."""
 
 import contextlib
+import functools
+import json
 import os
+import queue
 import sys
+import threading
 
 from imexd.settings import Settings
 
-
-class _Stderr:
-    """One write a line, so threads cannot interleave; and a full log disk must not stop IMEX."""
-
-    def _write(self, line: str) -> None:
-        with contextlib.suppress(OSError):
-            os.write(2, f"{line}\n".encode(errors="replace"))
-
-    debug = info = warning = error = _write
+BACKLOG = 4096  # lines
+_SYSLOG_LEVELS = {"debug": 7, "info": 6, "warning": 4, "error": 3}
 
 
-def configure(settings: Settings) -> None:
-    # structlog loads rich whenever it is installed: 6 MiB, for tracebacks that we never print.
-    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
+class Stderr:
+    """Writes from a thread, so that a reader who stops reading costs lines and nothing else."""
+
+    def __init__(self) -> None:
+        self._lines: queue.Queue[str | threading.Event] = queue.Queue(BACKLOG)
+        self._dropped = 0
+        stream = os.fstat(2)
+        # journald takes a line's priority from its start.
+        journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+        self._prefixes = {name: f"<{n}>" * journal for name, n in _SYSLOG_LEVELS.items()}
+        for level in _SYSLOG_LEVELS:
+            setattr(self, level, functools.partial(self._put, level))
+        threading.Thread(target=self._write_for_ever, daemon=True).start()
+
+    def flush(self, within: float) -> None:
+        with contextlib.suppress(queue.Full):
+            self._lines.put(written := threading.Event(), timeout=within)
+            written.wait(within)
+
+    def _put(self, level: str, line: str) -> None:
+        try:
+            self._lines.put_nowait(self._prefixes[level] + line)
+        except queue.Full:
+            self._dropped += 1
+
+    def _write_for_ever(self) -> None:
+        while True:
+            if isinstance(line := self._lines.get(), threading.Event):
+                line.set()
+                continue
+            with contextlib.suppress(OSError):  # a full log disk must stop nothing either
+                os.write(2, f"{line}\n".encode(errors="replace"))
+            if self._dropped and self._lines.empty():
+                dropped, self._dropped = self._dropped, 0
+                note = {"event": "the log's reader fell behind", "level": "warning"}
+                self._put("warning", json.dumps({**note, "dropped_lines": dropped}))
+
+
+def configure(settings: Settings) -> Stderr:
     import structlog
 
-    terminal = sys.stderr.isatty()
+    terminal, stderr = sys.stderr.isatty(), Stderr()
     console = settings.log_format == "console" or (settings.log_format == "auto" and terminal)
     structlog.configure(
         processors=[
@@ -33,6 +66,7 @@ def configure(settings: Settings) -> None:
             else structlog.processors.JSONRenderer(),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
-        logger_factory=lambda *_: _Stderr(),
+        logger_factory=lambda *_: stderr,
         cache_logger_on_first_use=True,
     )
+    return stderr

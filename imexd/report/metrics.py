@@ -8,8 +8,7 @@ from prometheus_client.registry import Collector
 
 from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex.links import Link
-from imexd.records import Json
-from imexd.status.model import Phase
+from imexd.status.model import Phase, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -21,7 +20,7 @@ def _by(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, fl
 
 
 class _Snapshot(Collector):
-    def __init__(self, status: Json, api_errors: Mapping[str, int]) -> None:
+    def __init__(self, status: Status, api_errors: Mapping[str, int]) -> None:
         self._status, self._api_errors = status, api_errors
 
     def collect(self) -> Iterator[Metric]:
@@ -57,7 +56,21 @@ class _Snapshot(Collector):
             counter("imexd_api_errors", "Failed API requests; 0 is no answer", labels=["code"]),
             {"0": 0, **self._api_errors},
         )
+        yield _by(
+            gauge("imexd_supervisor_info", "imexd's own version", labels=["version"]),
+            {status["supervisor"]["version"]: 1},
+        )
+        replaced = status["supervisor"]["restarts"]
+        yield counter(
+            "imexd_supervisor_restarts", "Supervisors replaced under one holder", replaced
+        )
+        yield _by(
+            counter("imexd_incidents", "Faults that began", labels=["code"]),
+            status["incident_counts"],
+        )
+        failed = status["daemon"]["import_errors"]
+        yield counter("imexd_import_errors", "Failed imports that IMEX logged", failed)
 
 
-def render(status: Json, api_errors: Mapping[str, int]) -> bytes:
-    return generate_latest(_Snapshot(status, api_errors)) if status else b""
+def render(status: Status, api_errors: Mapping[str, int]) -> bytes:
+    return generate_latest(_Snapshot(status, api_errors))

@@ -14,7 +14,7 @@ from imexd import probe
 from imexd.records import Json
 from imexd.sim.knobs import read, read_hosts
 from imexd.sim.machine import Machine
-from imexd.status.folder import read_status
+from imexd.status.current import read_status
 
 T = TypeVar("T")
 
@@ -85,6 +85,9 @@ class SimulatedNode:
     def signal_daemon(self, number: signal.Signals) -> None:
         os.kill(self.status["daemon"]["pid"], number)
 
+    def signal_supervisor(self, number: signal.Signals) -> None:
+        os.kill(self.status["supervisor"]["pid"], number)
+
     def command(self, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
         """Run imexd as `kubectl exec` would."""
         environment: Mapping[str, str] = self.environment | variables
@@ -93,8 +96,7 @@ class SimulatedNode:
     @property
     def status(self) -> Json:
         running = self.process and self.process.poll() is None
-        status = read_status(self.state_dir) if running else None
-        return status if status and not probe.why_absent(str(self.state_dir)) else {}
+        return dict(read_status(self.state_dir) or {}) if running else {}
 
     @property
     def ready(self) -> bool:

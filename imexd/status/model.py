@@ -1,9 +1,9 @@
-"""The vocabulary of the status document, and its one-line summary."""
+"""The status: what `imexd status --json` prints, and what every other report is made from."""
 
 from enum import StrEnum
+from typing import NamedTuple, TypedDict
 
-from imexd.problem import Problem
-from imexd.records import Json
+from imexd.problem import Problem, ProblemJson
 
 FORMAT = 1
 
@@ -35,7 +35,72 @@ class Cause(StrEnum):
         return [cause for cause in cls if cause is not cls.SHUTDOWN]
 
 
-def summary(status: Json) -> str:
+class FabricStatus(TypedDict):
+    verdict: str
+    reason: str
+    healthy: bool
+
+
+class DaemonStatus(TypedDict):
+    pid: int | None  # as the holder sees it
+    state: str | None
+    version: str | None
+    started_at: float | None
+    nodes_digest: str | None
+    restarts: dict[str, int]
+    last_failure: ProblemJson | None
+    import_errors: int
+
+
+class PeerStatus(TypedDict):
+    slot: int
+    node: str
+    address: str
+    link: str
+    link_word: str | None
+    version: str | None
+
+
+class SupervisorStatus(TypedDict):
+    pid: int
+    version: str
+    restarts: int
+
+
+class Incident(TypedDict):
+    at: float
+    ended_at: float | None
+    code: str
+    cause: str
+    count: int  # how often it came and went between those times
+
+
+class Status(TypedDict):
+    v: int
+    node: str
+    phase: str
+    ready: bool
+    reason: ProblemJson
+    warnings: list[ProblemJson]
+    clique: str | None
+    slot: int | None
+    address: str | None
+    addressing: str | None
+    fabric: FabricStatus
+    daemon: DaemonStatus
+    peers: list[PeerStatus]
+    time_to_ready: float | None
+    supervisor: SupervisorStatus
+    incidents: list[Incident]  # the oldest first
+    incident_counts: dict[str, int]
+
+
+class Verdicts(NamedTuple):
+    status: Status
+    passing: tuple[str, ...]  # the kinds of probe
+
+
+def summary(status: Status) -> str:
     """What the probes print."""
     line = str(Problem(**status["reason"]))
     if not status["ready"]:

@@ -6,12 +6,15 @@ from collections.abc import Container
 
 from imexd.records import Json, field
 from imexd.settings import MAX_SLOTS
+from imexd.status.model import Status
 
 # `imexd domain` meets an outage itself, and works the rest out for the whole clique.
 _SEEN_FROM_OUTSIDE = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
 
 
-def from_status(status: Json, unsettled: Container[int]) -> Json:
+def from_status(
+    status: Status, unsettled: Container[int], terms: dict[str, str], *, usable: bool
+) -> Json:
     """Links to `unsettled` slots are left out: a reader would take any gap for a fault."""
     slots: dict[str, list[int]] = {}
     for peer in status["peers"]:
@@ -19,7 +22,10 @@ def from_status(status: Json, unsettled: Container[int]) -> Json:
             slots.setdefault(peer["link"], []).append(peer["slot"])
     daemon = status["daemon"]
     return {
-        **{key: status[key] for key in ("phase", "ready", "reason", "slot")},
+        "phase": status["phase"],
+        "ready": status["ready"],
+        "reason": status["reason"],
+        "slot": status["slot"],
         "warnings": [
             warning
             for warning in status["warnings"]
@@ -30,6 +36,9 @@ def from_status(status: Json, unsettled: Container[int]) -> Json:
         "nodes_digest": daemon["nodes_digest"],
         "restarts": sum(daemon["restarts"].values()),
         "links": {link: _ranges(members) for link, members in slots.items()},
+        "imexd": status["supervisor"]["version"],
+        "usable": usable,
+        "terms": terms,
     }
 
 

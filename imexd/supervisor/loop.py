@@ -1,223 +1,231 @@
-"""The loop: gather what is known, decide, act, report."""
+"""The loop: apply the events, decide, act, report. It never waits, so any clock can run it."""
 
+import json
+import math
+import os
 import signal
-import time
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-import anyio
-import anyio.abc
 import structlog
 
-from imexd.nvidia import calls, tools
+from imexd.holder.wire import BEAT
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict
-from imexd.nvidia.imex import version
 from imexd.nvidia.imex.config import Config
-from imexd.pacing import doubling
+from imexd.nvidia.tools import IMEX
 from imexd.peers import saved
-from imexd.peers.model import Candidate, PeerSource
-from imexd.problem import ImexdError, Problem
-from imexd.process.children import Children
-from imexd.process.spawn import Child
-from imexd.report.publisher import Publisher
+from imexd.peers.model import Candidate
+from imexd.problem import ImexdError
+from imexd.records import compact, versioned
+from imexd.runtime import Runtime
 from imexd.settings import Settings
 from imexd.status import published
-from imexd.status.folder import BEAT
-from imexd.status.reporter import Reporter
-from imexd.supervisor.daemon import DaemonWatch
-from imexd.supervisor.narrator import Narrator
-from imexd.supervisor.policy.decide import Action, Decision, decide, grace
-from imexd.supervisor.policy.describe import Describer
-from imexd.supervisor.policy.state import Node
-from imexd.supervisor.upkeep import Upkeep
-from imexd.supervisor.wakeup import Wakeup
+from imexd.supervisor.connect import connect
+from imexd.supervisor.effects.files import FileKeeper, Running, Wanted, history_path
+from imexd.supervisor.effects.holder import HolderLink
+from imexd.supervisor.effects.machine import Machine
+from imexd.supervisor.effects.narrator import Narrator
+from imexd.supervisor.effects.reports import Reports
+from imexd.supervisor.policy import describe, events, memory
+from imexd.supervisor.policy.apply import apply
+from imexd.supervisor.policy.decide import Action, Decision, decide, questions
+from imexd.supervisor.policy.events import Event, Question
+from imexd.supervisor.policy.state import State
+
+if TYPE_CHECKING:
+    from imexd.kube.api import Api
 
 log = structlog.get_logger()
 
-# How long a stop waits for the API server, counted from SIGTERM, if IMEX itself is quicker.
-_FAREWELL = 3
-_LONGEST_FABRIC_RETRY = 10
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LATE = 1  # a turn that comes this much after its time has been frozen or starved
+_FAREWELL = 3  # how long a stop waits for the API server
+
+
+class World(NamedTuple):
+    """All that a supervisor touches."""
+
+    runtime: Runtime
+    holder: HolderLink
+    machine: Machine
+    ask: Callable[[Question], None]  # has a watcher find out, and post the answer
+    wake: Callable[[], None]  # asks for a turn, from any thread
+    api: "Api | None" = None
 
 
 class Supervisor:
     def __init__(
-        self,
-        settings: Settings,
-        config: Config,
-        remembered: saved.Saved,
-        source: PeerSource,
-        publisher: Publisher,
-        children: Children,
-        reporter: Reporter,
-        wakeup: Wakeup,
+        self, settings: Settings, config: Config | None, world: World, began_at: float
     ) -> None:
-        self._settings, self._source, self._children = settings, source, children
-        self._reporter, self._wakeup = reporter, wakeup
-        same_pod = remembered.pod_uid == saved.pod_identity(settings)
-        seen = remembered.clique if same_pod and remembered.clique else None
-        self._node = Node(FabricHistory(settings.expect_fabric, seen))
-        self._node.has_started = same_pod and remembered.roster is not None
-        self._narrator, self._publisher = Narrator(publisher), publisher
-        self._upkeep = Upkeep(settings, config, remembered, self._narrator)
-        self._describer = Describer(settings, reporter.started_at)
-        self._watch: DaemonWatch | None = None
-        self._fatal: Problem | None = None
-        self._leave_by = 0.0
-
-    async def run(self, early_smi: Child | None) -> Problem | None:
-        """Supervise until told to stop. Returns the fault, if one made it impossible to go on."""
-        if self._node.fabric.seen or self._settings.expect_fabric:
-            self._source.prepare(has_fabric=True)
-        with anyio.open_signal_receiver(*_STOP_SIGNALS) as signals:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._follow_signals, signals)
-                tasks.start_soon(self._follow_fabric, early_smi)
-                tasks.start_soon(self._tick)
-                await self._supervise(tasks)
-                tasks.cancel_scope.cancel()
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)  # a second one must not spoil the exit status
-        self._source.close(max(0.3, self._leave_by - time.monotonic()))
-        self._publisher.close(0.5)
-        return self._fatal
-
-    async def _supervise(self, tasks: anyio.abc.TaskGroup) -> None:
-        node = self._node
-        while True:
-            now = time.monotonic()
-            self._take_view(now)
-            self._upkeep.follow_peers(node)
-            decision = decide(node, self._settings, now)
-            if not decision.ready:
-                self._reporter.drop_readiness()  # before anything is done to the daemon
-            if decision.action in (None, Action.EXIT, Action.GIVE_UP):
-                self._report(decision)
-                if decision.action:
-                    self._fatal = (
-                        decision.reason if decision.action is Action.GIVE_UP else self._fatal
-                    )
-                    return
-                await self._wakeup.wait(decision.wake_at - time.monotonic())
-            else:
-                self._act(decision, tasks, now)
-
-    def _take_view(self, now: float) -> None:
-        if (view := self._source.view) is not self._node.view:
-            self._node.saw(view, now)
-            if self._watch and self._node.run and not self._node.run.links.all_connected:
-                self._watch.recheck_links()
-
-    def _act(self, decision: Decision, tasks: anyio.abc.TaskGroup, now: float) -> None:
-        node = self._node
-        if decision.action is Action.START:
-            self._start(tasks, now)
-            return
-        assert self._watch
-        assert node.run
-        child = self._watch.child
-        if decision.action is Action.SIGNAL:
-            child.send(signal.SIGUSR1, group=False)
-            node.run.signalled(time.monotonic())
-            log.info("asked nvidia-imex to resolve names and read TLS files again")
-            self._watch.recheck_links()
-        elif decision.action is Action.STOP:
-            assert decision.cause
-            child.send(signal.SIGTERM)
-            child.send(signal.SIGCONT)  # a stopped process cannot act on SIGTERM
-            node.stopping(
-                decision.cause, decision.reason, now + grace(decision.cause, self._settings)
-            )
-        else:
-            child.send(signal.SIGKILL)
-            node.run.killed = True
-            log.warning("nvidia-imex did not stop in time and was killed", pid=child.pid)
-
-    def _start(self, tasks: anyio.abc.TaskGroup, now: float) -> None:
-        node, roster = self._node, self._node.roster
-        assert roster
-        try:
-            self._upkeep.before_start(roster, skip_recovery=node.skips_recovery)
-            child = self._children.spawn(
-                tools.command(
-                    self._settings.driver_root, tools.IMEX, "-c", str(self._upkeep.config.path)
-                )
-            )
-        except ImexdError as error:
-            node.could_not_start(error.problem, now)
-            return
-        run = node.started(roster, now)
-        self._watch = DaemonWatch(
-            node, run, child, self._upkeep.config, self._settings, self._children, self._wakeup.set
+        """`config` is None if it is spoilt, which only an adopted IMEX can bear."""
+        self._settings, self._world = settings, world
+        self._events: deque[Event] = deque()
+        self._name, self._pod = (
+            settings.node_name or os.uname().nodename,
+            saved.pod_identity(settings),
         )
-        tasks.start_soon(self._watch.until_exit)
-        log.info("nvidia-imex started", pid=child.pid, version=node.version, slot=roster.me.slot)
-
-    def _report(self, decision: Decision) -> None:
-        node, pid = self._node, self._watch.child.pid if self._watch else None
-        self._upkeep.remember(node)
-        warnings = [*self._upkeep.warnings, *self._reporter.warnings]
-        status = self._describer.status(node, decision, pid, warnings)
-        self._narrator.decision(decision)
-        self._narrator.warnings(status["warnings"])
-        self._reporter.report(
-            status, check=decision.check, given_signature=node.view.given_signature
+        self._saved = world.machine.load_saved()
+        state = self.state = self._recall(began_at)
+        given_file = config.given_nodes_file if config else None
+        if not config and state.run and state.run.launch.given_nodes_file:
+            given_file = Path(state.run.launch.given_nodes_file)
+        self._source, self._publisher, self.api_errors = connect(
+            settings,
+            given_file,
+            world.runtime,
+            self._saved,
+            state.view.roster,
+            lambda view: self.post(events.ViewChanged(view)),
+            lambda problem: self.post(events.Troubled("outbox", (problem,) if problem else ())),
+            world.api,
         )
-        unsettled = node.run.links.unsettled if node.run else ()
-        self._source.set_serving(decision.check)
-        self._publisher.publish(published.from_status(status, unsettled))
+        self._files = FileKeeper(settings, config, world.machine, world.runtime, self.post)
+        self._narrator = Narrator(self._publisher, state.run)
+        self.reports = Reports(settings, world.holder, world.machine, str(given_file or ""))
+        self.decision: Decision | None = None
+        self._has_fabric: bool | None = None
+        self._joined: Candidate | None = None
+        self._beat_at, self._turn_at = 0.0, math.inf
 
-    def _shut_down(self) -> None:
-        if not self._node.shutting_down:
-            self._node.shutting_down = True
-            self._leave_by = time.monotonic() + min(_FAREWELL, self._settings.stop_timeout)
-            self._wakeup.set()
+    def post(self, event: Event) -> None:
+        self._events.append(event)
+        self._world.wake()
 
-    async def _follow_signals(self, signals: AsyncIterator[signal.Signals]) -> None:
-        async for _ in signals:
-            self._shut_down()
-
-    async def _follow_fabric(self, early: Child | None) -> None:
-        node, retries = self._node, 0
-        while True:
-            clique = node.fabric.clique
-            node.fabric = node.fabric.after(
-                await calls.read_fabric(self._children, self._settings, early)
-            )
-            early = None
-            self._wakeup.set()
-            self._source.prepare(has_fabric=node.fabric.reading.verdict is not Verdict.NO_FABRIC)
-            if node.fabric.clique and node.fabric.clique != clique:
-                await self._join(node.fabric.clique)
-            interval = self._settings.fabric_interval
-            if node.fabric.settled:
-                retries = 0
+    def turn(self) -> float | None:
+        """Returns when it wants its next turn, if no event comes; or None if its work is done."""
+        state, now = self.state, self._world.runtime.now()
+        self._apply(events.Woke(self._world.runtime.wall(), now > self._turn_at + _LATE), now)
+        if self._beat_at <= now:
+            self._beat(now)
+        while self._events:
+            self._apply(self._events.popleft(), now)
+        decision = decide(state, self._settings, now)
+        while decision.action not in (None, Action.EXIT, Action.GIVE_UP):
+            self._act(decision, now)
+            decision = decide(state, self._settings, now)
+        self._follow_fabric()
+        wake_at = min(decision.wake_at, self._beat_at)
+        for question, at in questions(state).items():
+            if at <= now:
+                self._apply(events.Asked(question), now)
+                self._world.ask(question)
+                wake_at = min(wake_at, now + self._settings.ctl_timeout)
             else:
-                # A node that is still waiting for its fabric keeps a whole rack waiting.
-                longest = interval if node.fabric.clique else min(interval, _LONGEST_FABRIC_RETRY)
-                retries = 0 if node.fabric.reading.clique else retries
-                interval, retries = doubling(1, longest, retries), retries + 1
-            await anyio.sleep(interval)
+                wake_at = min(wake_at, at)
+        self._report(decision, now)
+        self.decision, self._turn_at = decision, wake_at
+        return None if decision.action else wake_at
 
-    async def _join(self, clique: str) -> None:
-        node = self._node
-        try:
-            node.version = (
-                await calls.read_version(self._children, self._settings)
-                or node.fabric.reading.driver
+    def leave(self) -> None:
+        """For good: IMEX has ended."""
+        self._source.close(max(0.3, min(_FAREWELL, self._settings.stop_timeout)))
+        self._publisher.close(1)
+        self._files.close(0.5)
+
+    def detach(self) -> None:
+        """Another supervisor will follow, and nobody should notice."""
+        self._publisher.detach(1)
+        self._files.close(0.5)
+
+    def _recall(self, began_at: float) -> State:
+        settings, world, now = self._settings, self._world, self._world.runtime.now()
+        same_pod = self._saved.pod_uid == self._pod
+        seen = self._saved.clique if same_pod and self._saved.clique else None
+        state = State(FabricHistory(settings.expect_fabric, seen), began_at, watching_since=now)
+        state.has_started = same_pod and self._saved.roster is not None
+        if record := world.holder.greeting["record"]:
+            memory.adopt(state, json.loads(record), now)
+        elif past := versioned(world.machine.read(history_path(settings)), memory.FORMAT):
+            memory.recall_history(state, past, self._pod, world.runtime.wall())
+        return state
+
+    def _apply(self, event: Event, now: float) -> None:
+        if not isinstance(event, events.Woke | events.Reported):
+            log.debug("event", what=event)
+        apply(self.state, event, self._settings, now)
+
+    def _beat(self, now: float) -> None:
+        self._beat_at = now + BEAT
+        self._world.holder.send("beat")
+        if self.reports.latest:
+            self.reports.keep_status_file()
+        problems = self.reports.problems + self._files.stall(now)
+        if problems != self.state.troubles.get("disk", ()):
+            self._apply(events.Troubled("disk", problems), now)
+
+    def _act(self, decision: Decision, now: float) -> None:
+        """Each order goes to the holder with the record of it, so a successor knows of both."""
+        state, holder = self.state, self._world.holder
+        if decision.action is Action.PREPARE:
+            assert state.roster
+            self._apply(events.Asked(Question.LAUNCH), now)
+            self._files.prepare(
+                state.roster, state.view.given_signature, skip_recovery=state.skips_recovery
             )
-        except ImexdError as error:
-            if not node.has_started:  # mounts do not appear in a running container
-                self._fatal = error.problem
-                self._shut_down()
+        elif decision.action is Action.START:
+            assert state.prepared
+            try:
+                command = self._world.machine.command(IMEX, "-c", state.prepared.launch.config_path)
+            except ImexdError as error:
+                self._apply(events.NotPrepared(error.problem), now)
                 return
-        log.info("joining", clique=clique, tray=node.fabric.tray, imex_version=node.version)
-        self._source.join(Candidate(clique, node.fabric.tray, version.takes_names(node.version)))
+            self._apply(events.Started(), now)
+            holder.start(command, self._settings.stop_timeout, compact(memory.record(state)))
+        elif decision.action is Action.SIGNAL:
+            self._apply(events.Signalled(), now)
+            holder.signal(signal.SIGUSR1, compact(memory.record(state)))
+            log.info("asked nvidia-imex to resolve names and read TLS files again")
+        elif stop := decision.stop:
+            self._apply(events.Stopping(stop.cause, stop.reason), now)
+            delay, grace = stop.timing(self._settings)
+            holder.stop(delay, grace, record := compact(memory.record(state)))
+            if delay:  # it writes its verbose log, which is the only witness of a hang
+                holder.signal(signal.SIGHUP, record)
 
-    async def _tick(self) -> None:
-        while True:
-            self._reporter.beat()
-            run = self._node.run
-            if (run and self._upkeep.tick(run, self._node.version)) or self._reporter.warnings:
-                self._wakeup.set()
-            await anyio.sleep(BEAT)
+    def _follow_fabric(self) -> None:
+        fabric, candidate = self.state.fabric, self.state.candidate
+        if fabric.seen or fabric.expected or not fabric.unread:
+            has_fabric = fabric.reading.verdict is not Verdict.NO_FABRIC
+            if has_fabric != self._has_fabric:
+                self._has_fabric = has_fabric
+                self._source.prepare(has_fabric=has_fabric)
+        if candidate and candidate != self._joined:
+            self._joined = candidate
+            log.info("joining", clique=candidate.clique, tray=candidate.tray)
+            self._source.join(candidate)
+
+    def _report(self, decision: Decision, now: float) -> None:
+        state, run = self.state, self.state.run
+        warnings, usable = describe.warnings(state, decision), describe.is_usable(state, decision)
+        catching_up = describe.is_catching_up(state, now)
+        faults = None if catching_up else describe.faults(state, decision, warnings)
+        self._apply(events.Reported(decision.ready, usable, faults), now)
+        status = describe.status(state, decision, warnings, self._name, os.getpid())
+        self._files.want(self._wanted_files())
+        if run:
+            self._narrator.daemon(run)
+        if decision.action is not Action.GIVE_UP:  # that is logged last, as an error
+            self._narrator.decision(decision)
+        self._narrator.warnings(warnings)
+        if state.fabric.unread and not run and not decision.action and catching_up:
+            return  # the last supervisor's verdict stands until there is a better one
+        self.reports.report(state, status, memory.record(state), check=decision.check)
+        if not catching_up:
+            unsettled, terms = (run.links.unsettled, run.launch.terms) if run else (set(), {})
+            self._source.set_serving(decision.check)
+            self._publisher.publish(published.from_status(status, unsettled, terms, usable=usable))
+            self._publisher.set_usable(describe.is_steadily_usable(state, now))
+
+    def _wanted_files(self) -> Wanted:
+        state, run, running = self.state, self.state.run, None
+        if run and not run.stop_reason:
+            running = Running(run.launch, run.roster, run.skips_recovery, bool(run.state))
+            self._saved = saved.Saved(self._pod, run.roster.clique, run.roster)
+        elif (clique := state.fabric.clique) and self._saved.pod_uid in ("", self._pod):
+            earlier = self._saved.roster if self._saved.clique == clique else None
+            self._saved = saved.Saved(self._pod, clique, earlier)
+        # An earlier pod's map must not pass for ours.
+        place = self._saved if state.fabric.clique and self._saved.pod_uid == self._pod else None
+        return Wanted(running, place, memory.history(state, self._pod))

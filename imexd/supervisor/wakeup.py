@@ -1,7 +1,8 @@
-"""Wake a task from a task or a thread."""
+"""Wake the loop's task from a task or a thread."""
 
 import asyncio
 import contextlib
+import threading
 
 import anyio
 
@@ -11,12 +12,13 @@ class Wakeup:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()  # anyio's way in from a thread would block it
+        self._thread = threading.get_ident()
         self._event = asyncio.Event()
 
     def set(self) -> None:
-        self._event.set()
-
-    def set_from_thread(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._event.set()
+            return
         with contextlib.suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self._event.set)
 

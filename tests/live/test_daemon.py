@@ -1,9 +1,10 @@
 """IMEX misbehaves. Real processes and signals; no cluster."""
 
 import itertools
+import os
 import shutil
 import signal
-import sys
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,7 @@ def test_a_daemon_that_never_stays_up_ends_the_run_with_its_cause(node):
     until(lambda: node.process.poll() is not None)
     assert node.process.returncode == 1
     assert "has not stayed up for 2 s" in last_words.read_text()
-    assert "device nodes are missing" in last_words.read_text()
+    assert "fabric-imex-mgmt" in last_words.read_text()
 
 
 def test_a_hung_daemon_is_unready_and_then_replaced(node):
@@ -74,6 +75,7 @@ def test_a_hung_daemon_is_unready_and_then_replaced(node):
     assert not (node.state_dir / "ready").exists()
     until(lambda: node.ready)
     assert (node.status["daemon"]["restarts"]["hang"], is_alive(hung)) == (1, False)
+    assert "imex-hung" in [each["code"] for each in node.status["incidents"] if each["ended_at"]]
 
 
 def test_a_hang_timeout_of_zero_leaves_a_silent_daemon(node):
@@ -87,37 +89,73 @@ def test_a_hang_timeout_of_zero_leaves_a_silent_daemon(node):
     assert node.starts == 1
 
 
-def test_a_daemon_that_listens_but_never_answers_counts_as_hung(node):
+def test_a_deadlocked_daemon_writes_its_verbose_log_and_is_replaced(node):
     """Not stopped, so only ctl's prompt answer for a closed port shows whose fault it is."""
-    program = (
-        "import socket, signal; "
-        f"server = socket.create_server(('{node.address}', 50005)); signal.pause()"
-    )
-    script = node.machine.bin / "nvidia-imex"
-    script.write_text(f'#!/bin/sh\n[ "$1" = --version ] || exec {sys.executable} -c "{program}"\n')
-    node.start(IMEXD_HANG_TIMEOUT="1")
+    start_ready(node, IMEXD_HANG_TIMEOUT="3")
+    node.machine.set(faults="deadlock")
 
-    assert "did not answer for 1 s" in says(node, "imex-hung")
+    until(lambda: node.machine.journal("verbose-log"))
+    node.machine.set(faults="")
+    until(lambda: node.ready)
+    assert "did not answer for 3 s" in node.status["daemon"]["last_failure"]["cause"]
 
 
-@pytest.mark.parametrize("fault", ["missing", "not-executable", "hangs", "fails"])
+@pytest.mark.parametrize("fault", ["missing", "not-executable", "hangs", "fails", "error-12"])
 def test_a_broken_ctl_is_no_evidence_of_a_hang(node, fault):
-    start_ready(node, IMEXD_HANG_TIMEOUT="1")
+    start_ready(node, IMEXD_HANG_TIMEOUT="1", IMEXD_CTL_TIMEOUT="1")
     ctl = node.machine.bin / "nvidia-imex-ctl"
     {
         "missing": ctl.unlink,
         "not-executable": lambda: ctl.chmod(0o644),
         "hangs": lambda: node.machine.set(ctl="hang"),
+        "error-12": lambda: node.machine.set(ctl="error-12"),
         "fails": lambda: ctl.write_text("#!/bin/sh\necho no such library; exit 127\n"),
     }[fault]()
 
     until(lambda: "nvidia-imex-ctl" in reason(node)["cause"])
-    beats(node, 4)
+    beats(node, 2)
     assert probes(node) == [1, 0, 0]
     node.machine.install()
     node.machine.set(ctl="")
     until(lambda: node.ready)
     assert node.starts == 1
+
+
+def test_a_slow_answer_costs_readiness_and_never_the_daemon(node):
+    start_ready(node, IMEXD_CTL_TIMEOUT="0.5", IMEXD_HANG_TIMEOUT="6")
+    node.machine.set(ctl_delay=1)
+
+    until(lambda: not node.ready)
+    beats(node, 5)
+    until(lambda: node.ready)
+    assert node.starts == 1
+
+
+def test_a_node_that_is_short_of_cpu_says_so(node):
+    start_ready(node, IMEXD_CTL_TIMEOUT="1", IMEXD_HANG_TIMEOUT="1")
+    core = min(os.sched_getaffinity(0))
+    # At the lowest priority beside a busy loop on one core, ctl only ever waits for its turn.
+    script = f"#!/bin/sh\nexec taskset -c {core} nice -n 19 sh -c 'while :; do :; done'\n"
+    with subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) as hog:
+        try:
+            (node.machine.bin / "nvidia-imex-ctl").write_text(script)
+            assert "IMEXD_CTL_TIMEOUT" in says(node, "short-of-cpu")
+        finally:
+            hog.kill()
+    assert node.starts == 1
+
+
+def test_import_errors_of_a_ready_daemon_are_counted_and_remembered(node):
+    node.machine.set(faults="import-errors")
+    start_ready(node)
+
+    until(lambda: node.status["daemon"]["import_errors"])
+    node.machine.set(faults="")
+    node.stop(signal.SIGKILL)
+    start_ready(node)
+    assert [each["code"] for each in node.status["incidents"]] == ["import-failed", "imex-lost"]
+    assert node.status["daemon"]["restarts"]["crash"] == 1
+    assert "import-failed" in node.command("status").stdout
 
 
 def test_files_deleted_under_ctl_are_written_again(node):
@@ -179,13 +217,13 @@ def test_as_pid_1_it_leaves_no_zombie_or_orphan(fleet, namespaces):
             read(str(stat)).rpartition(") ")[2][:1] for stat in inside if stat.parent.name != "1"
         ]
 
-    until(lambda: children() == ["S", "S"])  # the last daemon, and its own child
+    until(lambda: children() == ["S"] * 3)  # the supervisor, the last daemon and its child
     assert node.stop() == 0
 
 
 def test_a_flood_of_log_output_takes_no_memory_and_stays_text(node):
     def peak():
-        lines = Path(f"/proc/{node.process.pid}/status").read_text().splitlines()
+        lines = Path(f"/proc/{node.status['supervisor']['pid']}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 
     start_ready(node)
@@ -194,8 +232,8 @@ def test_a_flood_of_log_output_takes_no_memory_and_stays_text(node):
     node.signal_daemon(signal.SIGKILL)
     until(lambda: node.machine.journal("flooded"))
 
-    assert peak() - before < 8 * 1024
     until(lambda: node.ready)
+    assert peak() - before < 8 * 1024
     assert node.stop() == 0
     assert node.log_file.stat().st_size < 5_000_000
     assert any(entry.get("dropped_lines") for entry in log_of(node))
@@ -232,7 +270,7 @@ def test_it_is_never_ready_on_the_answer_of_a_daemon_that_took_the_port_meanwhil
     ("knobs", "code", "fix"),
     [
         ({"driver": "580.65.06"}, "imex-version", "exactly the driver's version"),
-        ({"faults": "no-device"}, "imex-no-device", "/dev/nvidiactl"),
+        ({"faults": "no-device"}, "imex-no-device", "the host's /dev"),
         ({"address": "127.3.3.3"}, "imex-not-listed", "one of its interfaces"),
     ],
 )

@@ -6,11 +6,12 @@ import subprocess
 
 import pytest
 
+from imexd import probe
 from imexd.nvidia.imex import hosts
 from imexd.problem import ImexdError
 from tests.support.container import ContainedNode
 from tests.support.nodes import start_ready
-from tests.support.waiting import beats, log_of, says, until
+from tests.support.waiting import beats, says, until
 
 NAMES = {f"imexd-0123456789ab-{slot:04d}": "127.0.0.2" for slot in range(400)}
 
@@ -110,20 +111,36 @@ def test_a_read_only_or_full_disk_leaves_the_hosts_file_whole(tmp_path):
 
 
 @pytest.mark.isolated
-def test_a_full_state_folder_never_makes_a_probe_lie(node):
-    os.mkdir(node.state_dir)
-    mount("-t", "tmpfs", "-o", "size=64k", "tmpfs", node.state_dir)
-    start_ready(node)
-    fill(node.state_dir)
-    node.nodes_file.write_text(f"{node.address}\n{node.address}\n")  # news, but not for the probes
-    until(lambda: any(entry.get("code") == "bad-nodes-file" for entry in log_of(node)))
-    until(lambda: node.ready)
-    fill(node.state_dir)
-    node.machine.set(state="UNAVAILABLE")
+def test_the_probes_are_true_and_a_hang_is_mended_whatever_happens_to_the_state_folder(node):
+    def passes():
+        return [
+            probe.ask(kind, str(node.state_dir))[0] for kind in ("readiness", "check", "liveness")
+        ]
 
-    until(lambda: not (node.state_dir / "ready").exists())
-    assert [node.command("probe", kind).returncode for kind in ("readiness", "liveness")] == [1, 0]
-    (node.state_dir / "ballast").unlink()
-    node.machine.set(state="")
-    until(lambda: node.ready)
-    assert node.starts == 1
+    os.mkdir(node.state_dir)
+    mount("-t", "tmpfs", "-o", "size=128k", "tmpfs", node.state_dir)
+    start_ready(node, IMEXD_HANG_TIMEOUT="3")
+    for path in node.state_dir.iterdir():
+        path.unlink()
+    until(
+        lambda: (
+            node.ready
+            and {"ready", "imex.cfg", "status.json", "ctl-check.cfg"}
+            <= set(os.listdir(node.state_dir))
+        )
+    )
+
+    fill(node.state_dir)
+    node.machine.set(ctl="error-12")
+    until(lambda: passes() == [False, True, True])
+    fill(node.state_dir)
+    node.machine.set(ctl="")
+    until(lambda: passes() == [True, True, True])
+    assert "No space left" in says(node, "unwritable")
+
+    node.machine.set(faults="deadlock")
+    until(lambda: passes() == [False, False, True])
+    assert not (node.state_dir / "ready").exists()
+    until(lambda: node.starts == 2)
+    node.machine.set(faults="")
+    until(lambda: passes() == [True, True, True])

@@ -1,6 +1,9 @@
-"""The supervisor itself dies, freezes, or is given bad input; nvidia-smi misbehaves."""
+"""The supervisor is given bad input, its side tasks fail, or nvidia-smi misbehaves."""
 
+import fcntl
+import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -8,63 +11,8 @@ import sys
 import pytest
 
 from tests.support.container import SCRIPTS
-from tests.support.nodes import start_ready
-from tests.support.waiting import beats, is_alive, log_of, says, until
-
-
-def kill_survivors(pids):
-    for pid in filter(is_alive, pids):
-        os.kill(int(pid), signal.SIGKILL)
-
-
-def test_after_sigkill_the_probes_fail_and_imex_is_gone(node, request):
-    node.machine.set(faults="ignore-term children")
-    start_ready(node)
-    pids = [node.status["daemon"]["pid"], node.machine.journal("child")[0].detail]
-    request.addfinalizer(lambda: kill_survivors(pids))
-    node.stop(signal.SIGKILL)
-
-    assert (node.state_dir / "ready").exists()
-    for arguments in (["probe"], ["probe", "startup"], ["probe", "liveness"], ["status"]):
-        done = node.command(*arguments)
-        assert (done.returncode, "no supervisor is running" in done.stdout) == (1, True)
-    until(lambda: not any(map(is_alive, pids)), within=20)
-
-    node.machine.set(smi="in-progress")
-    node.start()
-    says(node, "fabric-pending")
-    assert not (node.state_dir / "ready").exists()
-    assert node.command("probe", "startup").returncode == 1
-
-
-def test_a_frozen_supervisor_fails_the_probes_and_restarts_nothing_when_it_thaws(node):
-    start_ready(node, IMEXD_HANG_TIMEOUT="2")
-    node.send(signal.SIGSTOP)
-    assert node.command("probe", "liveness").returncode == 0
-
-    until(lambda: not node.ready, within=30)
-    assert "frozen" in node.command("probe", "liveness").stdout
-    node.send(signal.SIGCONT)
-    until(lambda: node.ready)
-    beats(node, 2)
-    assert node.starts == 1
-
-
-def test_a_second_supervisor_refuses_and_disturbs_nothing(node):
-    start_ready(node)
-    second = node.command("run")
-
-    assert (second.returncode, "another imexd is running" in second.stderr) == (1, True)
-    assert (node.ready, node.starts) == (True, 1)
-
-
-def test_stray_signals_do_not_end_it(node):
-    start_ready(node)
-    node.send(signal.SIGHUP)
-    node.send(signal.SIGUSR1)
-    beats(node, 1)
-
-    assert (node.ready, node.starts, node.stop(signal.SIGINT)) == (True, 1, 0)
+from tests.support.nodes import start_ready, tuned
+from tests.support.waiting import is_alive, log_of, says, until
 
 
 def test_the_probe_imports_nothing_and_starts_nothing(node):
@@ -82,7 +30,14 @@ def test_the_probe_imports_nothing_and_starts_nothing(node):
         "from imexd.entry import imexd; imexd()"
     )
     added = imports("-c", program, "probe", "liveness") - imports("-c", "pass")
-    assert added == {"imexd", "imexd.entry", "imexd.probe"}
+    assert added == {
+        "_socket",
+        "imexd",
+        "imexd.entry",
+        "imexd.probe",
+        "imexd.holder",
+        "imexd.holder.wire",
+    }
     flag = subprocess.run([SCRIPTS / "imexd", "probe", "--state-dir", node.state_dir], env={})
     assert flag.returncode == 0
 
@@ -178,3 +133,64 @@ def test_bad_input_gives_one_message_which_reaches_the_termination_log(
     assert "Traceback" not in done.stderr
     assert words in last_words.read_text()
     assert "Fix:" in last_words.read_text()
+
+
+def test_running_out_of_descriptors_costs_readiness_and_nothing_else(node):
+    start_ready(node, IMEXD_HANG_TIMEOUT="1")
+    pid = node.status["supervisor"]["pid"]
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (4, limits[1]))
+
+    assert "Too many open files" in says(node, "task-failed")
+    until(lambda: not node.ready)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    until(lambda: node.ready and not node.status["warnings"])
+    assert (node.starts, node.status["supervisor"]["pid"]) == (1, pid)
+
+
+def test_a_log_that_nobody_reads_loses_lines_and_holds_nothing_up(node):
+    node.machine.set(faults="flood")
+    reader, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    command = tuned(report__logs__BACKLOG=50)
+    node.process = subprocess.Popen(command, env=node.environment, stdout=writer, stderr=writer)
+    os.close(writer)
+    until(lambda: node.machine.journal("flooded") and node.ready)
+    node.machine.set(faults="")
+    node.signal_daemon(signal.SIGKILL)
+    until(lambda: node.starts == 2 and node.ready)
+
+    assert node.status["supervisor"]["restarts"] == 0
+    with open(reader) as lines:
+        note = next(line for line in lines if "fell behind" in line)
+    assert json.loads(note)["dropped_lines"] > 1000
+
+
+def test_warnings_reach_the_journal_as_warnings_and_debug_says_more(node):
+    node.log_file.touch()
+    stream = node.log_file.stat()
+    node.machine.set(smi="degraded")
+    start_ready(node, JOURNAL_STREAM=f"{stream.st_dev}:{stream.st_ino}", IMEXD_LOG_LEVEL="debug")
+    node.stop()
+
+    lines = node.log_file.read_text().splitlines()
+    assert {(line[:3], json.loads(line[3:])["level"]) for line in lines} >= {
+        ("<4>", "warning"),
+        ("<6>", "info"),
+        ("<7>", "debug"),
+    }
+
+
+def test_a_changed_config_is_a_warning_that_names_its_keys_and_restarts_nothing(node):
+    start_ready(node)
+    original = node.config.read_text()
+    node.config.write_text(original + "LOG_LEVEL=2\n")
+
+    assert "another LOG_LEVEL than" in says(node, "config-differs")
+    node.config.write_text("spoilt\n")
+    node.send(signal.SIGHUP)
+    until(lambda: node.status.get("supervisor", {}).get("restarts") and node.ready)
+    says(node, "bad-config")
+    node.config.write_text(original)
+    until(lambda: not node.status["warnings"])
+    assert node.starts == 1

@@ -1,15 +1,15 @@
 import os
 import signal
+import sys
 
 import anyio
 import pytest
 
 from imexd import files
 from imexd.nvidia import tools
-from imexd.pacing import Backoff
 from imexd.problem import ImexdError
 from imexd.process.children import open_children
-from imexd.process.spawn import Child
+from imexd.process.spawn import Child, Command
 
 
 @pytest.mark.asyncio
@@ -28,6 +28,19 @@ async def test_no_exit_status_or_output_is_lost_among_many_children():
 
 
 @pytest.mark.asyncio
+async def test_a_child_that_ends_with_a_full_large_pipe_is_read_whole():
+    """With 64 KiB pages a pipe holds 1 MiB, so a report is all written before any is read."""
+    program = (
+        "import fcntl, os; fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 2**20); os.write(1, b'x' * 900_000)"
+    )
+    async with open_children() as children:
+        child = children.spawn(Command([sys.executable, "-c", program], {}))
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # noqa: ASYNC222
+        children.reap()
+        assert await children.collect(child, within=60) == (0, b"x" * 900_000)
+
+
+@pytest.mark.asyncio
 async def test_endless_output_is_refused():
     async with open_children() as children:
         with pytest.raises(ImexdError, match="more than the limit of 1 MiB"):
@@ -37,7 +50,7 @@ async def test_endless_output_is_refused():
 @pytest.mark.asyncio
 async def test_calls_that_survive_sigkill_do_not_pile_up(monkeypatch):
     survivors = []  # nothing here can really survive it, so the signal is held back
-    monkeypatch.setattr(Child, "send", lambda child, *_: survivors.append(child.pid))
+    monkeypatch.setattr(Child, "kill", lambda child: survivors.append(child.pid))
     async with open_children() as children:
         try:
             for _ in range(2):
@@ -69,11 +82,3 @@ def test_a_reader_of_a_replaced_file_keeps_the_whole_old_one(tmp_path):
     with path.open() as reader:
         files.replace(path, "new\n", "")
         assert (reader.read(), path.read_text()) == ("old\n", "new\n")
-
-
-def test_retries_grow_to_30_s_and_are_spread_out():
-    backoff = Backoff()
-    delays = [backoff.next_delay() for _ in range(200)]
-
-    assert delays[0] <= 1 < 7.5 <= min(delays[5:]) < 12 < 26 < max(delays) <= 30
-    assert backoff.next_delay(at_least=60) > 60

@@ -22,7 +22,8 @@ def read(health, now, a, b=UP):
     health.update(ROSTER, ROSTER, "580.1", now)
     peers = [{"slot": peer.slot, "link": link} for peer, link in health.links.items()]
     status = {"phase": "ready", "ready": True, "reason": {}, "slot": 0, "warnings": []}
-    report = published.from_status({**status, "daemon": DAEMON, "peers": peers}, health.unsettled)
+    status |= {"daemon": DAEMON, "peers": peers, "supervisor": {"version": "1"}, "incidents": []}
+    report = published.from_status(status, health.unsettled, {}, usable=True)
     return [problem.code for problem in health.problems()], published.links_of(report)
 
 

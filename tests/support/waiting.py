@@ -4,6 +4,8 @@ import inspect
 import json
 from pathlib import Path
 
+from imexd import probe
+from imexd.holder.wire import BEAT
 from imexd.sim.knobs import read
 from imexd.sim.node import wait_for
 
@@ -19,8 +21,12 @@ def until(condition, within=PATIENCE):
 
 def beats(node, count):
     """Wait until the supervisor has been round its loop, to see that it then did nothing."""
-    seen = set()
-    until(lambda: seen.add(read(f"{node.state_dir}/lock")) or len(seen) > count)
+
+    def heard_at():
+        return float(probe.peek(str(node.state_dir)).get("heard_at", 0))
+
+    first = until(heard_at)
+    until(lambda: heard_at() >= first + BEAT * (count - 0.5))
 
 
 def reason(node):

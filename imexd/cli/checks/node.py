@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from imexd import files, probe
+from imexd import files
 from imexd.cli.checks import devices, rivals
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
 from imexd.cli.defaults import in_pod
+from imexd.holder.folder import READY_FILE
 from imexd.nvidia import calls, tools
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict
@@ -21,7 +22,7 @@ from imexd.problem import ImexdError
 from imexd.process.children import open_children
 from imexd.records import field
 from imexd.settings import Settings
-from imexd.status.folder import read_status
+from imexd.status.current import read_status
 from imexd.text import counted, listed
 
 
@@ -34,7 +35,7 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Check]
         with contextlib.suppress(ImexdError):  # the check of the binary reports it
             imex = await calls.read_version(children, settings)
     checks = [*_binaries(settings), _fabric(history), *_versions(settings, imex, history)]
-    status = None if probe.why_absent(str(settings.state_dir)) else read_status(settings.state_dir)
+    status = read_status(settings.state_dir)
     own_pid = field(status, "daemon.pid", 0) or None
     around = [*rivals.examine(settings, environ, own_pid)]
     around += devices.examine(settings, running=bool(status))
@@ -153,7 +154,7 @@ def _ports(config: Config, address: str, *, ours: bool) -> Iterator[Check]:
 
 def _paths(settings: Settings, config: Config, *, hosts: bool) -> Iterator[Check]:
     for name, path, variable in (
-        ("state folder", settings.state_dir / probe.READY_FILE, "IMEXD_STATE_DIR"),
+        ("state folder", settings.state_dir / READY_FILE, "IMEXD_STATE_DIR"),
         ("effective config", config.path, "IMEXD_STATE_DIR"),
         ("nodes file folder", config.nodes_file, "IMEXD_NODES_FILE"),
     ):

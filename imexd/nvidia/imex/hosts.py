@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imexd.problem import ImexdError
 
-_OUR_LINE = re.compile(rb"\s*\S+\s+(imexd-[0-9a-f]{12}|compute-domain-daemon(-\w+)?)-\d{4}\s*")
+_OUR_LINE = re.compile(rb"\s*\S+\s+(imexd-[0-9a-f]{12}|compute-domain-daemon(-\w+)?)-\d{1,4}\s*")
 
 
 def merge(content: bytes, hosts: Mapping[str, str]) -> bytes:
@@ -18,12 +18,14 @@ def merge(content: bytes, hosts: Mapping[str, str]) -> bytes:
     return (theirs + b"\n" if theirs else b"") + ours.encode()
 
 
-def write(path: Path, hosts: Mapping[str, str]) -> None:
+def write(path: Path, hosts: Mapping[str, str]) -> bool:
+    """Returns whether the file had to be changed."""
     try:
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0) as file:
             old = file.readall()
             if (new := merge(old, hosts)) != old:
                 _overwrite(file.fileno(), len(old), new)
+            return new != old
     except OSError as error:
         raise _unwritable(path, error) from None
 

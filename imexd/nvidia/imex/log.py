@@ -2,53 +2,82 @@
 
 import re
 import time
-from collections import deque
+from typing import NamedTuple
 
 import structlog
 
-from imexd.nvidia.imex import version
+from imexd.nvidia.imex import lines, version
 from imexd.pacing import TokenBucket
 from imexd.text import one_line
 
 LONGEST_LINE = 2000
 BURST, LINES_PER_SECOND = 2000, 100
 
-_PREFIX = re.compile(r"\[[^\]]*\] \[([A-Z]+)\] (?:\[tid \d+\] )?")
+_PREFIX = re.compile(r"(?:\[[^\]]*\] )?\[([A-Z]+)\] (?:\[tid \d+\] )?")
 _LEVELS = {"WARNING": "warning", "ERROR": "error", "CRITICAL": "error", "FATAL": "error"}
 
 log = structlog.get_logger()
 
 
+class News(NamedTuple):
+    version: str
+    of_links: bool
+    import_errors: list[str]
+
+
+def _parse(raw: bytes) -> tuple[str | None, str]:
+    """A line's level, if it has one, and its message."""
+    line = one_line(raw[:LONGEST_LINE].decode(errors="replace"), LONGEST_LINE)
+    if prefix := _PREFIX.match(line):
+        return _LEVELS.get(prefix[1], "info"), line[prefix.end() :]
+    return None, line
+
+
+def last_errors(output: bytes) -> list[str]:
+    """The lines of a daemon's last output that may say why it ended."""
+    parsed = list(map(_parse, output.split(b"\n")))
+    # The loader and the C runtime write no level. IMEX's own untagged warnings are harmless.
+    untagged = [
+        message
+        for level, message in parsed
+        if not level and re.search("error|fail|abort|fault", message, re.IGNORECASE)
+        if not message.startswith("WARNING")
+    ]
+    errors = [message for level, message in parsed if level == "error"]
+    return list(map(one_line, errors[-5:] or untagged[-1:]))
+
+
 class DaemonLog:
     def __init__(self) -> None:
-        self.version = ""
-        self._errors: deque[str] = deque(maxlen=5)
-        self._untagged = ""  # the loader and the C runtime write no level
         self._partial = b""
         self._dropped = 0
         self._budget = TokenBucket(BURST, LINES_PER_SECOND)
         self._error_budget = TokenBucket(burst=10, per_second=1)
 
-    @property
-    def errors(self) -> list[str]:
-        return list(self._errors) or list(filter(None, [self._untagged]))
-
-    def feed(self, chunk: bytes) -> None:
-        *lines, rest = (self._partial + chunk).split(b"\n")
+    def feed(self, chunk: bytes, missed_bytes: int = 0) -> News:
+        if missed_bytes:  # while no supervisor was reading
+            self._partial, self._dropped = b"", self._dropped + 1
+        *whole, rest = (self._partial + chunk).split(b"\n")
         self._partial = rest[:LONGEST_LINE]
-        allowed = self._budget.take(time.monotonic(), len(lines))
-        # The line that explains a crash comes last, when a flood has used the budget up.
-        last_error = next((line for line in reversed(lines[allowed:]) if b"[ERROR]" in line), None)
-        for line in lines[:allowed]:
-            self._carry(line, aloud=True)
-        if last_error:
-            self._carry(last_error, aloud=bool(self._error_budget.take(time.monotonic())))
-        if allowed == len(lines) > 0:
+        allowed = self._budget.take(time.monotonic(), len(whole))
+        messages = [self._carry(line) for line in whole[:allowed]]
+        # Errors still count, and the one that explains a crash comes when the budget is used up.
+        if errors := [line for line in whole[allowed:] if b"[ERROR]" in line]:
+            messages += [_parse(line)[1] for line in errors]
+            if self._error_budget.take(time.monotonic()):
+                self._carry(errors[-1])
+        if allowed == len(whole) > 0:
             self._own_up()
-        self._dropped += len(lines) - allowed
+        self._dropped += len(whole) - allowed
+        return News(
+            next(filter(None, map(version.stated_in, messages)), ""),
+            any(map(lines.changes_links, messages)),
+            list(filter(lines.is_import_error, messages)),
+        )
 
     def finish(self) -> None:
-        self._carry(self._partial, aloud=True)
+        self._carry(self._partial)
+        self._partial = b""
         self._own_up()
 
     def _own_up(self) -> None:
@@ -56,16 +85,8 @@ class DaemonLog:
             log.warning("nvidia-imex flooded its log", dropped_lines=self._dropped)
             self._dropped = 0
 
-    def _carry(self, raw: bytes, *, aloud: bool) -> None:
-        line = one_line(raw[:LONGEST_LINE].decode(errors="replace"), LONGEST_LINE)
-        prefix = _PREFIX.match(line)
-        if not (message := line[prefix.end() :] if prefix else line):
-            return
-        level = _LEVELS.get(prefix[1], "info") if prefix else "info"
-        if level == "error":
-            self._errors.append(one_line(message))
-        elif not prefix and re.search("error|fail|abort|fault", message, re.IGNORECASE):
-            self._untagged = self._untagged if message.startswith("WARNING") else one_line(message)
-        self.version = self.version or version.stated_in(message)
-        if aloud:
-            getattr(log, level)(message, source="nvidia-imex")
+    def _carry(self, raw: bytes) -> str:
+        level, message = _parse(raw)
+        if message:
+            getattr(log, level or "info")(message, source="nvidia-imex")
+        return message

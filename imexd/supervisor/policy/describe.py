@@ -1,70 +1,123 @@
-"""Put what the supervisor knows into the status that everything else reports from."""
-
-import os
-import time
+"""What the supervisor tells the outside: its status, its faults, and whether a job can run."""
 
 from imexd.nvidia.fabric.verdict import Verdict
+from imexd.nvidia.imex import version
 from imexd.nvidia.imex.links import Link, reading_of
 from imexd.problem import Problem
-from imexd.records import Json
-from imexd.settings import Settings
-from imexd.status.model import FORMAT, Cause
+from imexd.status.model import FORMAT, Cause, PeerStatus, Phase, Status
 from imexd.supervisor.policy.decide import Decision
-from imexd.supervisor.policy.state import Node
+from imexd.supervisor.policy.state import State
+from imexd.version import VERSION
+
+# Waits that every healthy start goes through.
+ROUTINE = ("fabric-unread", "joining", "imex-starting", "too-few-nodes", "no-address", "shutdown")
+# A node that has been unusable must stay usable this long before jobs are sent to it again.
+USABLE_AFTER = 30
+_LONGEST_CATCHING_UP = 15
+_CAUSES = Cause.of_restarts()
+_TLS_STALE = Problem(
+    "tls-stale",
+    "the TLS files have changed, and IMEX before 580 cannot reload them",
+    "restart this pod between jobs, before the old certificate expires",
+)
 
 
-class Describer:
-    def __init__(self, settings: Settings, started_at: float) -> None:
-        self._settings, self._started_at = settings, started_at
-        self._name = settings.node_name or os.uname().nodename
-        self._wall_offset = time.time() - time.monotonic()
-        self._time_to_ready: float | None = None
-
-    def status(self, node: Node, decision: Decision, pid: int | None, own: list[Problem]) -> Json:
-        """`own` are the warnings that come from carrying the decisions out."""
-        if decision.ready and self._time_to_ready is None:
-            self._time_to_ready = round(time.monotonic() - self._started_at, 3)
-        run, roster, reading = node.run, node.roster, node.fabric.reading
-        warnings = [node.fabric.warning, *own, *node.view.warnings]
-        if run and run.serving:
-            warnings += run.links.problems()
-        return {
-            "v": FORMAT,
-            "node": self._name,
-            "phase": decision.phase.value,
-            "ready": decision.ready,
-            "reason": decision.reason.as_json(),
-            "warnings": [warning.as_json() for warning in warnings if warning],
-            "clique": node.fabric.clique,
-            "slot": roster.me.slot if roster else None,
-            "address": roster.me.address if roster else None,
-            "addressing": roster.addressing if roster else None,
-            "fabric": {
-                "verdict": reading.verdict.value,
-                "reason": reading.finding.cause,
-                "healthy": reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
-                and not reading.degraded,
-            },
-            "daemon": {
-                "pid": pid if run else None,
-                "state": (run.state or None) if run and not run.stop_cause else None,
-                "version": node.version or None,
-                "started_at": round(run.started_at + self._wall_offset, 3) if run else None,
-                "nodes_digest": run.roster.digest if run else None,
-                "restarts": {cause.value: node.restarts[cause] for cause in Cause.of_restarts()},
-                "last_failure": node.failure.as_json() if node.failure else None,
-            },
-            "peers": _peers(node),
-            "time_to_ready": self._time_to_ready,
-        }
+def warnings(state: State, decision: Decision) -> list[Problem]:
+    run, fabric = state.run, state.fabric
+    found = [] if fabric.unread or not fabric.warning else [fabric.warning]
+    for part, problems in state.troubles.items():
+        found += problems if fabric.clique or part != "devices" else ()
+    found += state.view.warnings
+    if run and run.tls_changed and not version.takes_signal(run.version):
+        found.append(_TLS_STALE)
+    if run and run.serving:
+        found += run.links.problems()
+    return [each for each in dict.fromkeys(found) if each != decision.reason]
 
 
-def _peers(node: Node) -> list[Json]:
-    run = node.run
+def faults(state: State, decision: Decision, warned: list[Problem]) -> tuple[Problem, ...]:
+    """What is worth an incident."""
+    reason = decision.reason
+    # Under Slurm, a node has no nodes file between jobs.
+    idle = decision.phase is Phase.WAITING_FOR_PEERS and reason.code in (
+        "unreadable",
+        "bad-nodes-file",
+    )
+    normal = decision.ready or idle or reason.code in ROUTINE
+    unseen = reason.code in ("fabric-pending", "too-few-links") and state.time_to_ready is None
+    return tuple(warned) if normal or unseen else (reason, *warned)
+
+
+def is_usable(state: State, decision: Decision) -> bool:
+    """Whether a job can run: IMEX is ready, on a healthy fabric, and linked to most live peers."""
+    run, sound = state.run, not state.fabric.warning and not state.view.stale
+    return decision.phase is Phase.READY and sound and bool(run and run.links.reaches_most)
+
+
+def is_steadily_usable(state: State, now: float) -> bool:
+    since = state.usable_since
+    return since is not None and (not state.was_unusable or now - since >= USABLE_AFTER)
+
+
+def is_catching_up(state: State, now: float) -> bool:
+    """Whether a new supervisor still knows less than the last, which peers must not notice."""
+    run = state.run
+    if now >= state.adopted_at + _LONGEST_CATCHING_UP:
+        return False
+    if not run or run.started_at > state.adopted_at:
+        return state.fabric.unread and not state.fabric.seen
+    links = run.links
+    unjudged = (
+        links.readings is None and not links.unknown and run.roster.peers
+    ) or links.unsettled
+    return not run.stop_reason and (
+        not run.answer or (run.serving and bool(state.fabric.unread or unjudged))
+    )
+
+
+def status(state: State, decision: Decision, warned: list[Problem], node: str, pid: int) -> Status:
+    run, roster, reading = state.run, state.roster, state.fabric.reading
+    return {
+        "v": FORMAT,
+        "node": node,
+        "phase": decision.phase.value,
+        "ready": decision.ready,
+        "reason": decision.reason.as_json(),
+        "warnings": [warning.as_json() for warning in warned],
+        "clique": state.fabric.clique,
+        "slot": roster.me.slot if roster else None,
+        "address": roster.me.address if roster else None,
+        "addressing": roster.addressing if roster else None,
+        "fabric": {
+            "verdict": reading.verdict.value,
+            "reason": reading.finding.cause,
+            "healthy": reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
+            and not state.fabric.warning,
+        },
+        "daemon": {
+            "pid": run.pid if run else None,
+            "state": (run.state or None) if run and decision.phase is not Phase.STOPPING else None,
+            "version": (run.version if run else state.version) or None,
+            "started_at": run.started_wall if run else None,
+            "nodes_digest": run.roster.digest if run else None,
+            "restarts": {cause.value: state.restarts[cause] for cause in _CAUSES},
+            "last_failure": state.failure.as_json() if state.failure else None,
+            "import_errors": state.import_errors,
+        },
+        "peers": _peers(state),
+        "time_to_ready": state.time_to_ready,
+        "supervisor": {"pid": pid, "version": VERSION, "restarts": state.supervisor_restarts},
+        "incidents": state.incidents.entries,
+        "incident_counts": dict(state.incidents.counts),
+    }
+
+
+def _peers(state: State) -> list[PeerStatus]:
+    run = state.run
     # A daemon that does not answer, or a reading that failed, says nothing about the links.
     health = run.links if run and run.serving and not run.links.unknown else None
-    peers = []
-    for peer in node.roster.peers if node.roster else ():
+    peers: list[PeerStatus] = []
+    for peer in state.roster.peers if state.roster else ():
         seen = reading_of(peer, run.roster, health.readings or {}) if run and health else None
         peers.append(
             {

@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 from imexd.nvidia.imex import links
 from imexd.nvidia.imex.ctl import READY
 from imexd.nvidia.imex.links import Link, LinkReadings
-from imexd.pacing import doubling
 from imexd.peers.model import Member, Roster
 from imexd.problem import Problem
 from imexd.text import listed
 
 # IMEX reconnects by itself within 3 s, so a shorter gap is not news.
 GRACE = 5
-LONGEST_NUDGE_GAP = 300
 # How long too few links are borne before a ready node turns unready.
 GATE_HOLD = 15
 
@@ -29,15 +27,23 @@ def _keep_running(clocks: _Clocks, peers: list[Member], now: float) -> _Clocks:
 class LinkHealth:
     readings: LinkReadings | None = None
     read_at: float = 0
+    asked_at: float = -math.inf  # when the last reading began, good or not
+    unchanged: int = 0  # readings in a row that brought no news
     unknown: Problem | None = None  # why the last reading failed
     links: dict[Member, Link] = field(default_factory=dict)
     _down_since: _Clocks = field(default_factory=dict)
     _unreachable_since: _Clocks = field(default_factory=dict)
     _wanted: list[Member] = field(default_factory=list)  # peers whose own daemon is READY
     _short_since: float | None = None
-    _gate_open: bool = False
-    _nudges: int = 0
-    _nudged_at: float = -math.inf
+    gate_open: bool = False
+
+    def take(self, found: LinkReadings | Problem, asked_at: float, now: float) -> None:
+        same = found == (self.unknown or self.readings)
+        self.unchanged, self.asked_at = self.unchanged + 1 if same else 0, asked_at
+        if isinstance(found, Problem):
+            self.unknown = found
+        else:
+            self.readings, self.read_at, self.unknown = found, now, None
 
     def update(self, roster: Roster, launched: Roster, version: str, now: float) -> None:
         seen = {
@@ -51,16 +57,14 @@ class LinkHealth:
         unreachable = [peer for peer in broken if self.links[peer] is Link.UNREACHABLE]
         self._down_since = _keep_running(self._down_since, broken, now)
         self._unreachable_since = _keep_running(self._unreachable_since, unreachable, now)
-        if not unreachable:
-            self._nudges = 0
         self._wanted = [p for p, s in seen.items() if p.serving or (s and s.state == READY)]
         enough = 2 * len(self._missing) <= len(self._wanted)
         if enough and (self.readings is not None or self.unknown or not roster.peers):
-            self._gate_open, self._short_since = True, None
+            self.gate_open, self._short_since = True, None
         elif self._short_since is None:
             self._short_since = now
         elif self.read_at - self._short_since >= GATE_HOLD:  # only a fresh reading closes it
-            self._gate_open = False
+            self.gate_open = False
 
     @property
     def all_connected(self) -> bool:
@@ -73,7 +77,7 @@ class LinkHealth:
     @property
     def shortfall(self) -> Problem | None:
         """What keeps the node unready under IMEXD_READY_WHEN=peers."""
-        if self._gate_open:
+        if self.gate_open:
             return None
         if self.readings is None:
             return self.unknown or Problem("too-few-links", "waiting for the first link reading")
@@ -107,12 +111,20 @@ class LinkHealth:
             return []
         lasting = self._lasting()
         faults = [links.fault(link, lasting[link]) for link in Link if link in lasting]
-        return [fault for fault in faults if fault]
+        return [fault for fault in (self._cut_off, *faults) if fault]
 
-    def take_nudge(self, now: float) -> bool:
-        """Whether to have IMEX resolve its names again, for a link that should be up by now."""
-        gap = doubling(2 * GRACE, LONGEST_NUDGE_GAP, self._nudges)
-        if now - self._nudged_at < gap or Link.UNREACHABLE not in self._lasting():
-            return False
-        self._nudges, self._nudged_at = self._nudges + 1, now
-        return True
+    @property
+    def _cut_off(self) -> Problem | None:
+        """Of two nodes, neither can know that it is the one."""
+        lost = set(self._missing) & {node for nodes in self._lasting().values() for node in nodes}
+        if len(lost) < 2 or 2 * len(lost) <= len(self._wanted):
+            return None
+        return Problem(
+            "cut-off",
+            f"this node has no link to {len(lost)} of the {len(self._wanted)} peers that are READY",
+            "check its network, firewall, IMEX version and config; `imexd status` shows each link",
+        )
+
+    @property
+    def reaches_most(self) -> bool:
+        return self.gate_open and not self._cut_off

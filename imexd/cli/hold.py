@@ -1,0 +1,35 @@
+"""`imexd hold`, the long way: only with unusual flags, or to say what is wrong."""
+
+import argparse
+from collections.abc import Mapping
+
+from imexd import settings as imexd_settings
+from imexd.holder import wire
+from imexd.holder.loop import Loop
+from imexd.problem import ImexdError
+from imexd.settings import Settings
+
+
+def main(_: argparse.Namespace, environ: Mapping[str, str]) -> int:
+    return hold(imexd_settings.load(environ), environ, with_supervisor=False)
+
+
+def hold(settings: Settings, environ: Mapping[str, str], *, with_supervisor: bool) -> int:
+    given = str(settings.state_dir) if environ.get("IMEXD_STATE_DIR") else ""
+    folder = wire.state_dir(given, socket_path := str(settings.holder or ""))
+    try:
+        loop = Loop(folder, socket_path, with_supervisor=with_supervisor)
+    except BlockingIOError:
+        raise already_running(folder) from None
+    except OSError as error:
+        raise ImexdError(
+            "unwritable",
+            f"cannot use the state folder {folder}: {error.strerror}",
+            "mount a writable volume there, or point IMEXD_STATE_DIR elsewhere",
+        ) from None
+    return loop.run()
+
+
+def already_running(folder: object) -> ImexdError:
+    fix = "stop that one first; a node has one IMEX"
+    return ImexdError("already-running", f"another imexd is running in {folder}", fix)

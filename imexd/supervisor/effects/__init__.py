@@ -1,0 +1,1 @@
+"""What the supervisor does to the holder, the files and the reports."""

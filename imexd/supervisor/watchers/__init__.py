@@ -1,0 +1,1 @@
+"""Whatever waits on a process. Watchers change no state: they post events."""

@@ -1,0 +1,104 @@
+"""Ask ctl for IMEX's state, and tell a hung daemon from a slow node or a broken ctl."""
+
+import time
+from collections.abc import Callable
+
+import anyio
+
+from imexd.holder.ports import ANOTHER, OURS
+from imexd.nvidia import calls
+from imexd.nvidia.imex import ctl, ports
+from imexd.nvidia.imex.ctl import Answer, Outcome
+from imexd.process.children import Children
+from imexd.process.spawn import Child
+from imexd.settings import Settings
+from imexd.supervisor.policy.state import Run
+from imexd.supervisor.watchers.holder import HolderWatch
+
+_PORT_POLL, _PATIENCE_WITH_PORT = 0.02, 3
+_WITHOUT_HANG_TIMEOUT = 30
+
+
+class StateQuery:
+    """For one life of the daemon."""
+
+    def __init__(
+        self, run: Run, settings: Settings, children: Children, holder: HolderWatch
+    ) -> None:
+        self.run, self._settings, self._children, self._holder = run, settings, children, holder
+        self._port, self._patience = run.launch.command_port, settings.ctl_timeout
+        self._port_is_ours = run.was_ready
+
+    async def ask(self, late: Callable[[Answer], None]) -> Answer:
+        """`late` is told how things look if the answer is not there in time."""
+        if not self.run.answer and not self.run.state:
+            await self._wait_for_port()
+        answer = await self._long_query(late)
+        if answer.outcome is Outcome.STATE and not self._port_is_ours:
+            if (await self._holder.inspect(self._port))["listener"] == ANOTHER:
+                return Answer(Outcome.OTHER_IMEX, problem=ports.in_use(self._port))
+            self._port_is_ours = True
+        return answer
+
+    async def _wait_for_port(self) -> None:
+        # Knocking is far cheaper than running ctl at a daemon that does not listen yet.
+        with anyio.move_on_after(_PATIENCE_WITH_PORT):
+            while not ports.is_open(self.run.roster.me.address, self._port):  # noqa: ASYNC110
+                await anyio.sleep(_PORT_POLL)
+
+    async def _long_query(self, late: Callable[[Answer], None]) -> Answer:
+        """One call gets the whole hang timeout. Whatever settles the matter first ends it."""
+        within = max(self._settings.hang_timeout or _WITHOUT_HANG_TIMEOUT, self._patience)
+        child = self._children.spawn(calls.state_query(self._settings, self.run.launch.config_path))
+        settled: list[Answer] = []
+        async with anyio.create_task_group() as tasks:
+
+            async def look_into_it() -> None:
+                settled.append(await self._while_late(child, late))
+                tasks.cancel_scope.cancel()
+
+            tasks.start_soon(look_into_it)
+            status, output = await self._children.collect(child, within=within)
+            tasks.cancel_scope.cancel()
+        if settled:
+            return settled[0]
+        answer = None if status is None else ctl.interpret(status, output)
+        if answer and answer.outcome is not Outcome.NO_ANSWER:
+            return answer
+        if answer and time.monotonic() - child.started_at < self._patience:
+            # Refused at once although it listens: something in between is at fault, if anything.
+            seen = await self._holder.inspect(self._port)
+            listens = seen["listener"] == OURS and not seen["stopped"]
+            return Answer(Outcome.NO_PROOF) if listens else answer
+        return await self._blame(self._patience)
+
+    async def _while_late(self, child: Child, late: Callable[[Answer], None]) -> Answer:
+        await anyio.sleep(self._patience)
+        starved = child.is_starved()
+        looks = (
+            ctl.short_of_cpu(self._patience) if starved else await self._blame(3 * self._patience)
+        )
+        if looks.outcome is Outcome.CTL_FAILED:
+            return looks
+        late(looks)
+        while True:  # only that one call may be stuck
+            await anyio.sleep(self._patience)
+            answer = await self._short_query(self.run.launch.config_path, self._patience)
+            if answer and answer.outcome is Outcome.STATE:
+                return answer
+
+    async def _blame(self, patience: float) -> Answer:
+        """Point ctl at a closed port. If it reports that promptly, it is the daemon that hangs."""
+        if (await self._holder.inspect(self._port))["stopped"]:
+            return Answer(Outcome.NO_ANSWER)
+        answer = await self._short_query(self.run.launch.closed_port_config_path, patience)
+        if answer and answer.outcome is not Outcome.STATE:
+            return answer
+        return ctl.broken(f"does not finish in {patience:g} s, even with no daemon to wait for")
+
+    async def _short_query(self, config: str, within: float) -> Answer | None:
+        child = self._children.spawn(calls.state_query(self._settings, config))
+        status, output = await self._children.collect(child, within=within)
+        if status is None:
+            return ctl.short_of_cpu(within) if child.is_starved() else None
+        return ctl.interpret(status, output)

@@ -10,13 +10,18 @@ from imexd.text import listed
 KEYS = {"state": "State", "status": "Status", "cliqueid": "CliqueId", "clusteruuid": "ClusterUUID"}
 _STATES = ("completed", "in progress", "not started")  # no other block's State has these
 _ELEMENT = re.compile(r"<(\w{1,40})>([^<]*)")
+_COLUMN = re.compile(r"fabric[. _](state|status|clique.?id|cluster.?uuid)", re.IGNORECASE)
+_ANY_FIELD = re.compile("|".join(["fabric", "n/a", *KEYS, *_STATES, UUID.pattern]))
+_LONGEST_ROW = 20_000  # a CSV header with all of nvidia-smi's fields has 7,000 characters
 Field = tuple[str, str]
 
 
 def judge(lines: list[str]) -> Reading | None:
     """None if it has no fabric field, or is the start of a whole report."""
-    if any("<nvidia_smi_log" in line for line in lines):
+    text = "\n".join(lines).lower()
+    if "<nvidia_smi_log" in text or not _ANY_FIELD.search(text):
         return None
+    lines = [line for line in lines if len(line) <= _LONGEST_ROW]
     gpus = _gpus(_csv_fields(lines) or _named_fields(lines))
     attached = (re.fullmatch(r"Attached GPUs *: *(\d{1,4})", line) for line in lines)
     if not gpus or any(count and int(count[1]) > len(gpus) for count in attached):
@@ -93,12 +98,13 @@ def _csv_fields(lines: list[str]) -> list[Field]:
     header: list[str] = []
     for line in lines:
         cells = [cell.strip(' "') for cell in re.split("[,;\t]", line)]
-        if any(re.fullmatch(r"fabric\.[\w.]+", cell) for cell in cells) and "--query" not in line:
+        if any(_COLUMN.fullmatch(cell) for cell in cells) and "--query" not in line:
             header = [key_of(cell).removeprefix("fabric") for cell in cells]
             continue
         row = dict(zip(header, cells, strict=False)) if header else _by_their_look(cells)
         # A prompt is no row, even under a header of one column.
-        if not re.search("[$#`]", line) and (known := [f for f in row.items() if f[0] in KEYS]):
+        known = [field for field in row.items() if field[0] in KEYS and field[1].strip("-=")]
+        if known and not re.search("[$#`]", line):
             fields += [("fabric", ""), *known]
     return fields
 
@@ -106,7 +112,7 @@ def _csv_fields(lines: list[str]) -> list[Field]:
 def _by_their_look(cells: list[str]) -> dict[str, str]:
     if any(re.search(r":\s", cell) for cell in cells):
         return {}  # a line of the text report
-    row = {}
+    row = {"clusteruuid": "N/A"} if all(map(is_absent, cells)) else {}
     for before, cell in zip(["", *cells], cells, strict=False):
         if UUID.fullmatch(cell.lower()):
             row["clusteruuid"] = cell

@@ -9,8 +9,8 @@ from imexd.problem import ImexdError
 from imexd.text import counted, decode, one_line
 
 MAX_GPUS = 128
-# Tiny pieces cost far more than their bytes. 8 MiB of real XML has about 450,000.
-MAX_PIECES = 500_000
+# Tiny pieces cost far more than their bytes. 8 MiB of real XML would have 420,000 to 590,000.
+MAX_PIECES = 600_000
 _MAX_COLUMNS = 2000  # nvidia-smi knows about 250 fields
 
 _ID_KEYS = ("cliqueid", "clusteruuid")

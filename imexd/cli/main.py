@@ -17,17 +17,23 @@ COMMANDS = {
     "run": "supervise nvidia-imex until SIGTERM",
     "hold": "keep nvidia-imex alive for a supervisor in another container",
     "probe": "answer a readiness, startup or liveness probe",
+    "wait": "wait until this node is ready and linked to the nodes of a job",
     "fabric": "give the verdict on this node's GPUs, or on saved nvidia-smi output",
     "dry-run": "run real supervisors on a simulated rack; needs no GPU, cluster or root",
     "status": "show this node: phase, slot, daemon, peers and links",
     "domain": "show every node of the cluster, and what is wrong",
     "doctor": "check everything that `run` needs, and change nothing",
+    "bundle": "write one .tar.gz with what a ticket needs",
+    "slurm": "be Slurm's Prolog or Epilog",
 }
 # The settings that each command's help shows. All are accepted everywhere.
 _RELEVANT = {
     "hold": ("IMEXD_STATE_DIR", "IMEXD_HOLDER"),
     "probe": ("IMEXD_STATE_DIR",),
+    "wait": ("IMEXD_STATE_DIR",),
     "status": ("IMEXD_STATE_DIR",),
+    "bundle": ("IMEXD_STATE_DIR",),
+    "slurm": ("IMEXD_STATE_DIR", "IMEXD_NODES_FILE"),
     "fabric": ("IMEXD_DRIVER_ROOT", "IMEXD_SMI_TIMEOUT", "IMEXD_EXPECT_FABRIC"),
     "domain": ("IMEXD_DOMAIN_LABEL",),
     "dry-run": ("IMEXD_ADDRESSING", "IMEXD_READY_WHEN", "IMEXD_EXPECT_FABRIC"),
@@ -54,22 +60,39 @@ def _add_settings(command: str, parser: argparse.ArgumentParser) -> None:
     group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=about)
 
 
+def _duration(text: str) -> float:
+    try:
+        return settings.duration(text.strip())
+    except ValueError as wanted:
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None
+
+
 def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     if command == "probe":
         add("kind", nargs="?", choices=probe.KINDS, default="readiness")
+    elif command == "wait":
+        add("--nodes", action="append", metavar="A,B", help="names or addresses (default: all)")
+        add("--timeout", type=_duration, default=120, metavar="DURATION", help="default: 120")
+        add("--url", help="ask a node's HTTP port, such as http://10.0.0.1:9410")
+    elif command == "slurm":
+        add("hook", choices=("prolog", "epilog"))
+    elif command == "bundle":
+        add("target", metavar="FILE", help="where to write it; - for stdout")
     elif command == "fabric":
         add("--from", dest="source", metavar="FILE", help="saved text, XML or CSV; - for stdin")
     elif command == "domain":
         add("-n", "--namespace", help="look only here (default: all that you may see)")
         add("--context", help="the kubeconfig context to use")
+        add("--strict", action="store_true", help="exit 1 on any problem")
+        add("--since", type=_duration, metavar="DURATION", help="list the incidents of that time")
     elif command == "dry-run":
         add("--nodes", type=int, default=4, metavar="N", help="nodes in the rack (default: 4)")
         add("--smi-output", metavar="FILE", help="replay this nvidia-smi capture on every node")
         add("--scenario", choices=SCENARIOS, metavar="NAME", help="play one of the faults below")
         parser.formatter_class = argparse.RawDescriptionHelpFormatter
         parser.epilog = "scenarios:\n" + "\n".join(f"  {n:14}{t}" for n, t in SCENARIOS.items())
-    if command not in ("run", "hold", "probe"):
+    if command not in ("run", "hold", "probe", "bundle", "slurm"):
         add("--json", action="store_true", help="print JSON")
 
 

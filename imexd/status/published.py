@@ -2,18 +2,28 @@
 
 import itertools
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
+from imexd.peers.model import Member
 from imexd.records import Json, field
 from imexd.settings import MAX_SLOTS
+from imexd.status import digest
 from imexd.status.model import Status
 
 # `imexd domain` meets an outage itself, and works the rest out for the whole clique.
 _SEEN_FROM_OUTSIDE = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
+# A change of this key alone is no reason to write. It goes along with the next that is.
+PASSENGER = "history"
 
 
 def from_status(
-    status: Status, unsettled: Container[int], terms: dict[str, str], *, usable: bool
+    status: Status,
+    unsettled: Container[int],
+    terms: dict[str, str],
+    *,
+    usable: bool,
+    absent: Iterable[Member] = (),
+    domain_name: str = "",
 ) -> Json:
     """Links to `unsettled` slots are left out: a reader would take any gap for a fault."""
     slots: dict[str, list[int]] = {}
@@ -21,6 +31,12 @@ def from_status(
         if peer["link"] != "unknown" and peer["slot"] not in unsettled:
             slots.setdefault(peer["link"], []).append(peer["slot"])
     daemon = status["daemon"]
+    seldom = {
+        "absent": {str(member.slot): member.node for member in absent},
+        "domain_name": domain_name,
+        "news": digest.news(status["incidents"]),
+        PASSENGER: digest.pack(status["incidents"]),
+    }
     return {
         "phase": status["phase"],
         "ready": status["ready"],
@@ -39,6 +55,7 @@ def from_status(
         "imexd": status["supervisor"]["version"],
         "usable": usable,
         "terms": terms,
+        **{key: value for key, value in seldom.items() if value},
     }
 
 

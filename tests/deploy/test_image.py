@@ -6,10 +6,10 @@ BASE names the base image. Without it, one is made with debootstrap, which needs
 import os
 import shlex
 import shutil
-import subprocess
 
 import pytest
 
+from tests.support.layers import BUILD_OPTIONS, import_base, require, run
 from tests.support.tools import ROOT
 from tests.support.waiting import until
 
@@ -19,29 +19,17 @@ IMAGE = "localhost/imexd-test"
 OWN_CGROUPS = "mount -t cgroup2 none /sys/fs/cgroup 2>/dev/null; exec "
 
 
-def run(*command, check=True):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done
-
-
 @pytest.fixture(scope="module")
 def podman(tmp_path_factory):
-    for program in ("buildah", "podman", "crun", "debootstrap"):
-        assert shutil.which(program), f"install {program}"
+    require("buildah", "podman", "crun")
     folder = tmp_path_factory.mktemp("image")
     store = "--root", folder / "store", "--runroot", folder / "run", "--storage-driver", "vfs"
-    if not (base := os.environ.get("BASE")):
-        tree = ROOT / ".cache/base"
-        if not (tree / "usr/bin/python3").exists():
-            packages = "--include=python3,python3-venv,ca-certificates"
-            run("debootstrap", "--variant=minbase", packages, "bookworm", tree)
-        container = run("buildah", *store, "from", "scratch").stdout.strip()
-        run("buildah", *store, "add", container, tree, "/")
-        run("buildah", *store, "commit", "--rm", container, base := "localhost/base")
-    trust = "--volume", "/etc/ssl/certs/ca-certificates.crt:/etc/ssl/certs/ca-certificates.crt:ro"
-    options = "--isolation", "chroot", *trust, "--build-arg", f"BASE={base}", "--tag", IMAGE
-    run("buildah", *store, "build", *options, ROOT)
+
+    def buildah(*arguments):
+        return run("buildah", *store, *arguments).stdout.strip()
+
+    base = os.environ.get("BASE") or import_base(buildah)
+    buildah("build", *BUILD_OPTIONS, f"--build-arg=BASE={base}", "--tag", IMAGE, ROOT)
 
     def command(*arguments):
         words = "podman", *store, "--runtime", "crun", "--cgroup-manager", "cgroupfs", *arguments

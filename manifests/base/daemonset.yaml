@@ -14,27 +14,48 @@ spec:
       labels:
         app.kubernetes.io/name: imexd
         app.kubernetes.io/instance: imexd
+        imexd/holder: "true"
         resource.nvidia.com/computeDomain: imexd
+      annotations:
+        kubectl.kubernetes.io/default-container: imexd
     spec:
       serviceAccountName: imexd
       priorityClassName: system-node-critical
-      runtimeClassName: nvidia
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       enableServiceLinks: false
       terminationGracePeriodSeconds: 30
       nodeSelector:
         nvidia.com/gpu.present: "true"
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: imexd/maintenance, operator: DoesNotExist}
       tolerations:
         - operator: Exists
       securityContext:
         seccompProfile: {type: RuntimeDefault}
-      containers:
-        - name: imexd
-          image: imexd:0.1.0
+      initContainers:
+        # The kubelet rewrites its own hosts file at each container start, so the pod uses a copy.
+        - name: imexd-hosts
+          image: imexd:0.2.0
           imagePullPolicy: IfNotPresent
-          command: [imexd, run]
-          env:
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          command: [cp, /etc/hosts, /run/imexd/hosts]
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+          volumeMounts:
+            - {name: state, mountPath: /run/imexd}
+        # IMEX lives as long as this container, so it has no probe.
+        - name: imex
+          restartPolicy: Always
+          image: imexd:0.2.0
+          imagePullPolicy: IfNotPresent
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          command: [imexd, hold]
+          env: &env
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_IP
@@ -46,7 +67,9 @@ spec:
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - {name: IMEXD_ADDRESSING, value: auto}
+            - {name: IMEXD_DRIVER_ROOT, value: /driver-root}
             - {name: IMEXD_EXPECT_FABRIC, value: "false"}
+            - {name: IMEXD_HISTORY_FILE, value: /var/lib/imexd/history.json}
             - {name: IMEXD_LOG_LEVEL, value: info}
             - {name: IMEXD_NODES_FILE, value: /run/imexd/nodes_config.cfg}
             - {name: IMEXD_PEERS, value: pods}
@@ -55,8 +78,30 @@ spec:
             - {name: IMEXD_SET_SERVER_PORT, value: "50000"}
             - {name: IMEXD_TERMINATION_LOG, value: /dev/termination-log}
             - {name: MAX_NODES_PER_IMEX_DOMAIN, value: "18"}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
-            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            - {name: IMEXD_HOLDER, value: /run/imexd/holder.sock}
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+          terminationMessagePath: /dev/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts: &mounts
+            - {name: state, mountPath: /run/imexd}
+            - {name: imex-run, mountPath: /var/run/nvidia-imex}
+            - {name: state, mountPath: /etc/hosts, subPath: hosts}
+            - name: driver-root
+              mountPath: /driver-root
+              readOnly: true
+              mountPropagation: HostToContainer
+            - {name: dev, mountPath: /dev}
+            - {name: imexd-history, mountPath: /var/lib/imexd}
+      containers:
+        - name: imexd
+          image: imexd:0.2.0
+          imagePullPolicy: IfNotPresent
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          command: [imexd, run]
+          env: *env
+          volumeMounts: *mounts
           ports:
             - {name: imex, containerPort: 50000}
             - {name: imex-command, containerPort: 50005}
@@ -76,18 +121,17 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
-            requests: {cpu: 100m, memory: 256Mi}
-          securityContext:
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            requests: {cpu: 100m, memory: 128Mi}
           terminationMessagePath: /dev/termination-log
           terminationMessagePolicy: FallbackToLogsOnError
-          volumeMounts:
-            - {name: state, mountPath: /run/imexd}
-            - {name: imex-run, mountPath: /var/run/nvidia-imex}
       volumes:
         - name: state
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
         - name: imex-run
           emptyDir: {}
+        - name: driver-root
+          hostPath: {path: /, type: Directory}
+        - name: dev
+          hostPath: {path: /dev, type: Directory}
+        - name: imexd-history
+          hostPath: {path: /var/lib/imexd, type: DirectoryOrCreate}

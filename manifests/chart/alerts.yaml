@@ -30,3 +30,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pod {{ $labels.pod }} cannot use the API server, so it misses changes to its peers.
+      - alert: ImexdImportErrors
+        expr: increase(imexd_import_errors_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: IMEX failed to import memory in pod {{ $labels.pod }}. Run `imexd status` there.

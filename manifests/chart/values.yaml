@@ -17,12 +17,21 @@ podAnnotations: {}
 simulate: false
 
 nvidia:
-  # How the container gets nvidia-smi, nvidia-imex and the devices.
-  mode: runtimeClass  # or draClaim, hostRoot
+  # How the pod gets nvidia-smi, nvidia-imex and the devices: hostRoot, runtimeClass or draClaim.
+  # auto is hostRoot, unless other values rule that out. See docs/deploy-helm.md.
+  mode: auto
   resourceClaimTemplateName: ""  # for draClaim
-  driverRoot: /                  # for hostRoot; /run/nvidia/driver with the GPU Operator's driver
+  driverRoot: /                  # for hostRoot; run/nvidia/driver under it is searched too
   devRoot: /dev                  # for hostRoot
+  hostManaged: false             # be the daemon of the DRA driver's host-managed mode
 runtimeClassName: ""  # default: nvidia in runtimeClass mode, else none
+
+# IMEX channels to create on each host, such as [0]. Jobs that share one are not isolated.
+channels: []
+# Keep the label imexd/ready=true on each Node while a job can run there.
+labelNode: false
+# The host folder that keeps incidents across pods. Default: /var/lib/imexd in hostRoot mode.
+historyHostPath: ""
 
 domain: ""  # default: the release's name
 slots: 18
@@ -75,6 +84,9 @@ tolerations:
 updateStrategy:
   type: OnDelete     # a new pod restarts IMEX under running jobs, so you choose when
   maxUnavailable: 1  # with RollingUpdate
+# If true, `helm upgrade` refuses what would stop IMEX or split a rack. "" keeps the last choice.
+upgradeGuard: ""
+allowDisruptionInRevision: 0  # the one revision of the release that the guard lets through
 minReadySeconds: 0
 terminationGracePeriodSeconds: 30
 terminationMessagePath: /dev/termination-log
@@ -85,19 +97,24 @@ hostIPC: false
 podSecurityContext: {}  # merged over the chart's
 securityContext: {}     # merged over the chart's
 
-# The real IMEX shares the container, and a limit that kills it kills jobs. See docs/performance.md.
+# For IMEX's container. A limit that kills it kills jobs. See docs/performance.md.
 resources:
   requests:
     cpu: 100m
     memory: 256Mi
+# For the supervisor's. Default: requests of 100m and 128Mi. Where `resources` has a limit on CPU or
+# memory, so has the supervisor (500m, 512Mi), which keeps the pod's QoS class.
+supervisorResources: {}
 stateVolume:
   sizeLimit: 16Mi
 
-extraArgs: []
+extraArgs: []  # for `imexd run`
+# These reach both containers.
 extraEnv: []
 extraEnvFrom: []
 extraVolumes: []
 extraVolumeMounts: []
+
 initContainers: []
 sidecars: []
 

@@ -17,7 +17,17 @@ tests:
       - {series: 'imexd_peers_expected{pod="cut"}', values: 17+0x30}
       - {series: 'imexd_peers_connected{pod="cut"}', values: 16+0x30}
       - {series: 'imexd_api_errors_total{pod="cut",code="0"}', values: 0+2x30}
+      - {series: 'imexd_import_errors_total{pod="good"}', values: 3+0x30}
+      - {series: 'imexd_import_errors_total{pod="cut"}', values: 0+0x14 2+0x20}
     alert_rule_test:
+      - {eval_time: 10m, alertname: ImexdImportErrors}
+      - eval_time: 20m
+        alertname: ImexdImportErrors
+        exp_alerts:
+          - exp_labels: {severity: warning, pod: cut}
+            exp_annotations:
+              summary: IMEX failed to import memory in pod cut. Run `imexd status` there.
+      - {eval_time: 34m, alertname: ImexdImportErrors}
       - {eval_time: 4m, alertname: ImexdNotReady}
       - eval_time: 20m
         alertname: ImexdNotReady

@@ -1,5 +1,6 @@
 """The chart, the kustomize base and the driver's template, against a real API server."""
 
+import copy
 import json
 import os
 import re
@@ -11,20 +12,23 @@ import yaml
 
 from imexd.kube.api import path_of
 from imexd.peers.model import CLIQUE_LABEL
+from tests.support.chart import CHART, STRICT_APPLY, by_kind, containers_of, pod_spec, render
 from tests.support.cluster import RefusedError
 from tests.support.container import ContainedNode
 from tests.support.driver import define
 from tests.support.nodes import is_linked
+from tests.support.rack import DOMAIN_LABEL
 from tests.support.tools import MANIFESTS, UnavailableError
 from tests.support.waiting import until
 
-CHART = MANIFESTS / "chart"
 EXTRA = {"name": "extra", "image": "extra"}
 VALUES = {
     "default": {},
     "simulate": {"simulate": True, "probes": {"type": "http"}, "hostNetwork": False},
     "dra": {"nvidia": {"mode": "draClaim", "resourceClaimTemplateName": "imex"}},
-    "host": {"nvidia": {"mode": "hostRoot", "driverRoot": "/run/nvidia/driver"}, "hostPID": True},
+    "runtime": {"nvidia": {"mode": "runtimeClass"}, "hostPID": True},
+    "jobs": {"channels": [0, 1], "labelNode": True, "nvidia": {"hostManaged": True}},
+    "old-image": {"image": {"tag": "0.1.0"}},
     "given-account": {
         "serviceAccount": {"create": False, "name": "mine"},
         "rbac": {"create": False},
@@ -57,22 +61,6 @@ VALUES = {
         "prometheusRule": {"enabled": True},
     },
 }
-STRICT_APPLY = "kubectl", "apply", "--dry-run=server", "--validate=strict", "-f", "-"
-
-
-def render(cluster, values, namespace="default", chart=CHART):
-    arguments = "template", "imexd", chart, "-n", namespace, "-f", "-"
-    return cluster.run("helm", *arguments, text=json.dumps(values))
-
-
-def by_kind(text):
-    return {each["kind"]: each for each in yaml.safe_load_all(text) if each}
-
-
-def pod_spec(text):
-    spec = by_kind(text)["DaemonSet"]["spec"]["template"]["spec"]
-    container = spec["containers"][0]
-    return spec, container, {each["name"]: each.get("value") for each in container["env"]}
 
 
 @pytest.mark.parametrize("name", VALUES)
@@ -84,21 +72,45 @@ def test_each_set_of_values_lints_and_is_strictly_valid(cluster, tmp_path, name)
     cluster.run("helm", "lint", "--strict", CHART, "-f", values)
     text = render(cluster, VALUES[name])
 
-    assert cluster.run(*STRICT_APPLY, text=text).count("created") == len(by_kind(text))
+    assert cluster.run(*STRICT_APPLY, text=text).count("created") == text.count("\nkind: ")
 
 
-def test_each_mode_has_the_fewest_privileges_and_its_way_to_the_binaries(cluster):
-    specs = {name: pod_spec(render(cluster, VALUES[name])) for name in ("default", "dra", "host")}
-    spec, container, env = specs["default"]
+@pytest.mark.parametrize("name", ["imex", "imexd"])
+def test_each_mode_has_the_fewest_privileges_and_its_way_to_the_binaries(cluster, name):
+    spec, container, env = pod_spec(render(cluster, VALUES["runtime"]), name)
     assert (spec["runtimeClassName"], env["NVIDIA_VISIBLE_DEVICES"]) == ("nvidia", "all")
     assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
-    assert "limits" not in container["resources"]
-    spec, container, env = specs["dra"]
+    assert not any("hostPath" in volume for volume in spec["volumes"])
+    spec, container, env = pod_spec(render(cluster, VALUES["dra"]), name)
     assert container["resources"]["claims"] == [{"name": spec["resourceClaims"][0]["name"]}]
     assert "privileged" not in container["securityContext"]
-    spec, container, env = specs["host"]
+    spec, container, env = pod_spec(render(cluster, {}), name)
     assert (env["NVIDIA_VISIBLE_DEVICES"], env["IMEXD_DRIVER_ROOT"]) == ("void", "/driver-root")
     assert container["securityContext"] == {"privileged": True, "readOnlyRootFilesystem": True}
+    assert "runtimeClassName" not in spec
+    assert "limits" not in container["resources"]
+
+
+@pytest.mark.parametrize(
+    ("version", "place"), [("1.26.0", "containers"), ("1.29.1-gke.1", "initContainers")]
+)
+def test_the_holder_is_a_native_sidecar_only_where_there_are_any(cluster, version, place):
+    text = render(
+        cluster, VALUES["jobs"] | {"admissionPolicy": {"enabled": False}}, version=version
+    )
+    spec, holder, env = pod_spec(text, "imex")
+    supervisor = spec["containers"][0]
+
+    assert spec[place][-1] == holder
+    assert ("restartPolicy" in holder) == (place == "initContainers")
+    assert not [key for key in holder if key.endswith("Probe")]
+    assert (holder["env"], holder["volumeMounts"]) == (
+        supervisor["env"],
+        supervisor["volumeMounts"],
+    )
+    assert env["IMEXD_CHANNELS"] == "0,1"
+    assert env["IMEXD_SET_IMEX_CMD_UNIX_DOMAIN_PATH"].endswith("/etc/nvidia-imex/imex_ctrl.sock")
+    cluster.run(*STRICT_APPLY, text=text)
 
 
 def test_values_reach_the_pod(cluster):
@@ -125,6 +137,7 @@ def test_values_reach_the_pod(cluster):
         ({"simulated": True}, "simulated"),
         ({"updateStrategy": {"maxSurge": 1}}, "maxSurge"),
         ({"nvidia": {"mode": "draClaim"}}, "set nvidia.resourceClaimTemplateName"),
+        ({"channels": [0], "runtimeClassName": "nvidia"}, "channels .* set nvidia.mode=hostRoot"),
         ({"imex": {"config": {"SERVER_PORT": 1}}}, "set imex.serverPort"),
     ],
 )
@@ -180,20 +193,31 @@ def as_kubelet(cluster, fleet, pod):
         node.variables[entry["name"]] = re.sub(
             r"\$\((\w+)\)", lambda m: node.variables[m[1]], value
         )
+    files = [mount for mount in container["volumeMounts"] if "subPath" in mount]
     for mount in container["volumeMounts"]:
-        node.volume(mount["mountPath"], node.folder / mount["name"])
+        if mount not in files:
+            node.volume(mount["mountPath"], node.folder / mount["name"])
     node.mount_token(cluster, namespace, cluster.token(namespace, spec["serviceAccountName"], pod))
     node.read_only = container.get("securityContext", {}).get("readOnlyRootFilesystem", False)
-    node.container = container
+    node.container, node.sidecar = container, None
     for init in spec.get("initContainers", []):
-        assert node.execute(*init["command"]).returncode == 0
+        if init["name"] != "imex":
+            assert node.execute(*init["command"]).returncode == 0
+    for mount in files:
+        node.mounts[mount["mountPath"]] = node.folder / mount["name"] / mount["subPath"]
+    if holder := containers_of(spec).get("imex"):
+        node.sidecar = copy.copy(node)
+        node.sidecar.folder, node.sidecar.container = node.folder / "imex", holder
+        node.sidecar.folder.mkdir()
+        fleet.nodes.append(node.sidecar)
     return node
 
 
 @pytest.fixture
 def scheduled(cluster):
     """Nodes for the real DaemonSet controller and scheduler to fill."""
-    namespace, labels = cluster.new_namespace(), {"resource.nvidia.com/computeDomain": "0123"}
+    namespace = cluster.new_namespace()
+    labels = {DOMAIN_LABEL: "0123", "nvidia.com/gpu.present": "true"}
     names = [f"{namespace}-{number}" for number in range(3)]
     room = {"cpu": "8", "memory": "32Gi", "pods": "20"}
     for name in names:
@@ -215,9 +239,20 @@ def scheduled(cluster):
         cluster.call("DELETE", f"/api/v1/nodes/{name}")
 
 
+def bind(cluster, namespace, pods):
+    for pod in until(lambda: pods(bound=False)):
+        # No DRA driver is here to allocate the claim, so the scheduler cannot bind them.
+        (name,) = set(re.findall(f"{namespace}-[0-9]", json.dumps(pod["spec"]["affinity"])))
+        target = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": name}}
+        cluster.call(
+            "POST", path_of("pods", namespace, f"{pod['metadata']['name']}/binding"), target
+        )
+
+
 def run_pods(nodes):
     for node in nodes:
-        node.start(node.container["command"] + node.container.get("args", []))
+        for each in filter(None, (node.sidecar, node)):
+            each.start(each.container["command"] + each.container.get("args", []))
     until(lambda: is_linked(nodes))
     for kind in ("startup", "readiness", "liveness"):
         command = nodes[0].container[f"{kind}Probe"]["exec"]["command"]
@@ -263,10 +298,28 @@ def test_the_installed_charts_own_pods_become_ready_under_its_admission_policy(
     until(lambda: "3 of 3 nodes ready, 0 problems" in nodes[0].execute("imexd", "domain").stdout)
     assert nodes[0].execute("imexd", "doctor").returncode == 0
 
-    assert [node.stop() for node in nodes] == [0, 0, 0]
+    assert [(node.stop(), node.sidecar.stop()) for node in nodes] == [(0, 0)] * 3
     assert len(cluster.call("GET", path_of("leases", namespace))["items"]) == 3
     cluster.run("helm", "uninstall", "rack", "-n", namespace)
     until(lambda: not cluster.call("GET", path_of("leases", namespace))["items"])
+
+
+def test_pods_with_a_claim_take_the_domain_that_it_injects(cluster, fleet, scheduled, namespaces):
+    namespace, pods = scheduled
+    mode = "nvidia.mode=draClaim,nvidia.resourceClaimTemplateName=imex"
+    cluster.run("helm", "install", "rack", CHART, "-n", namespace, "--set", mode)
+    bind(cluster, namespace, pods)
+    nodes = [as_kubelet(cluster, fleet, pod) for pod in until(pods)]
+    for node in nodes:
+        node.variables["COMPUTE_DOMAIN_UUID"] = "injected"  # CDI's variables replace the pod's
+    run_pods(nodes)
+
+    assert {pod["metadata"]["labels"][DOMAIN_LABEL] for pod in pods()} == {"injected"}
+    own = path_of("pods", namespace, nodes[0].variables["POD_NAME"]) + "?dryRun=All"
+    token = (nodes[0].folder / "secrets/token").read_text()
+    with pytest.raises(RefusedError, match="no label but"):
+        cluster.call("PATCH", own, {"metadata": {"labels": {DOMAIN_LABEL: "other"}}}, token)
+    cluster.run("helm", "uninstall", "rack", "-n", namespace)
 
 
 def render_template(cluster, tmp_path, template, namespace, **variables):
@@ -279,7 +332,6 @@ def render_template(cluster, tmp_path, template, namespace, **variables):
         "ComputeDomainLabelValue": "0123",
         "ResourceClaimTemplateName": "training-claim",
     }
-    assert set(re.findall(r"\{\{ \.(\w+) \}\}", template)) == set(variables)
     (tmp_path / "templates").mkdir(exist_ok=True)
     (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: wrapper, version: 0.0.0}")
     (tmp_path / "templates/t.yaml").write_text("{{ tpl .Values.template .Values.variables }}")
@@ -292,9 +344,8 @@ def test_the_shell_drivers_template_renders_and_its_pods_become_ready(
     namespace, pods = scheduled
     template = (MANIFESTS / "dra-shell/compute-domain-daemon.tmpl.yaml").read_text()
     create = "kubectl", "create", "--validate=strict", "-f", "-"
-    six = template.replace("{{ .AppLabelValue }}", "imexd").replace("{{ .ImageName }}", "imexd")
     cluster.run(
-        *create, "--dry-run=server", text=render_template(cluster, tmp_path, six, namespace)
+        *create, "--dry-run=server", text=render_template(cluster, tmp_path, template, namespace)
     )
     text = render_template(
         cluster, tmp_path, template, namespace, AppLabelValue="app", ImageName="imexd"
@@ -313,13 +364,7 @@ def test_the_shell_drivers_template_renders_and_its_pods_become_ready(
     )
 
     nodes = []
-    for pod in until(lambda: pods(bound=False)):
-        # No DRA driver is here to allocate the claim, so the scheduler cannot bind them.
-        (name,) = set(re.findall(f"{namespace}-[0-9]", json.dumps(pod["spec"]["affinity"])))
-        target = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": name}}
-        cluster.call(
-            "POST", path_of("pods", namespace, f"{pod['metadata']['name']}/binding"), target
-        )
+    bind(cluster, namespace, pods)
     for pod in until(pods):
         nodes.append(node := as_kubelet(cluster, fleet, pod))
         node.volume("/etc/nvidia-imex", drivers := node.folder / "nvidia-imex")

@@ -45,67 +45,58 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ kindIs "string" . | ternary . (int64 .) }}
 {{- end }}
 
+{{/* A 0.1 image has no holder, and neither finds a driver nor creates devices. */}}
+{{- define "imexd.oldImage" -}}
+{{ if regexMatch `^v?0\.1(\.|$)` (toString .Values.image.tag) }}yes{{ end }}
+{{- end }}
+
+{{/* The value, if any, that rules out a privileged pod or brings NVIDIA's files in another way. */}}
+{{- define "imexd.againstHostRoot" -}}
+{{- $context := merge dict (.Values.securityContext | default dict) (.Values.podSecurityContext | default dict) }}
+{{- $added := list .Values.extraEnv .Values.extraVolumeMounts .Values.initContainers .Values.sidecars }}
+{{- if .Values.runtimeClassName }}runtimeClassName
+{{- else if not .Values.hostNetwork }}hostNetwork=false
+{{- else if include "imexd.oldImage" . }}the 0.1 image
+{{- else if or $context.runAsNonRoot $context.runAsUser (has false (list $context.privileged $context.allowPrivilegeEscalation)) }}the security context
+{{- else }}{{ regexFind `NVIDIA_\w+|IMEXD_DRIVER_ROOT|nvidia-smi|/dev/nvidia|"/dev"|/driver-root` (toJson $added) }}
+{{- end }}
+{{- end }}
+
 {{- define "imexd.mode" -}}
-{{ .Values.simulate | ternary "simulate" .Values.nvidia.mode }}
+{{- if .Values.simulate }}simulate
+{{- else if ne .Values.nvidia.mode "auto" }}{{ .Values.nvidia.mode }}
+{{- else if include "imexd.againstHostRoot" . }}runtimeClass
+{{- else }}hostRoot
+{{- end }}
+{{- end }}
+
+{{/* A claim may inject the domain, and the supervisor then labels its own pod. */}}
+{{- define "imexd.domainFromClaim" -}}
+{{ if and (eq (include "imexd.mode" .) "draClaim") (not .Values.domain) (not (include "imexd.oldImage" .)) }}yes{{ end }}
+{{- end }}
+
+{{- define "imexd.historyHostPath" -}}
+{{ .Values.historyHostPath | default (eq (include "imexd.mode" .) "hostRoot" | ternary "/var/lib/imexd" "") }}
+{{- end }}
+
+{{- define "imexd.nodeSelector" -}}
+{{- if .Values.nodeSelector }}{{ toYaml .Values.nodeSelector }}
+{{- else if not (or .Values.simulate .Values.affinity) }}nvidia.com/gpu.present: "true"
+{{- end }}
+{{- end }}
+
+{{/* The given affinity, and no node with the label imexd/maintenance. */}}
+{{- define "imexd.affinity" -}}
+{{- $affinity := deepCopy (. | default dict) }}
+{{- $key := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $inService := dict "key" "imexd/maintenance" "operator" "DoesNotExist" }}
+{{- $terms := dig "nodeAffinity" $key "nodeSelectorTerms" (list dict) $affinity }}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $inService | uniq) }}
+{{- end }}
+{{- mergeOverwrite $affinity (dict "nodeAffinity" (dict $key (dict "nodeSelectorTerms" $terms))) | toYaml }}
 {{- end }}
 
 {{- define "imexd.http" -}}
 {{ if or .Values.http.enabled .Values.podMonitor.enabled (eq .Values.probes.type "http") }}on{{ end }}
-{{- end }}
-
-{{/* Root owns /etc/hosts, so it needs no capability. Only `privileged` opens a hostPath's devices. */}}
-{{- define "imexd.securityContext" -}}
-{{- $context := dict "readOnlyRootFilesystem" true }}
-{{- if or (eq (include "imexd.mode" .) "hostRoot") .Values.securityContext.privileged }}
-{{- $_ := set $context "privileged" true }}
-{{- else }}
-{{- $_ := set $context "allowPrivilegeEscalation" false }}
-{{- $_ := set $context "capabilities" (dict "drop" (list "ALL")) }}
-{{- end }}
-{{- mergeOverwrite $context .Values.securityContext | toYaml }}
-{{- end }}
-
-{{/* Every variable with a plain value, as a map. */}}
-{{- define "imexd.settings" -}}
-{{- $mode := include "imexd.mode" . }}
-{{- $config := dict "SERVER_PORT" .Values.imex.serverPort "IMEX_CMD_PORT" .Values.imex.commandPort }}
-{{- range $key, $_ := $config }}
-{{- if hasKey $.Values.imex.config $key }}
-{{- fail (printf "set imex.serverPort or imex.commandPort, not imex.config.%s" $key) }}
-{{- end }}
-{{- end }}
-{{- if .Values.imex.tls.secretName }}
-{{- $config = merge $config (dict "IMEX_ENABLE_AUTH_ENCRYPTION" 1 "IMEX_AUTH_ENCRYPTION_MODE" "SSL_TLS" "IMEX_AUTH_SOURCE" "FILE") }}
-{{- range $side := list "SERVER" "CLIENT" }}
-{{- range $part, $file := dict "KEY" "tls.key" "CERT" "tls.crt" "CERT_AUTH" "ca.crt" }}
-{{- $_ := set $config (printf "IMEX_%s_%s" $side $part) (printf "/etc/imexd/tls/%s" $file) }}
-{{- end }}
-{{- end }}
-{{- end }}
-{{- range $key, $value := .Values.imex.config }}
-{{- $_ := set $config $key $value }}
-{{- end }}
-MAX_NODES_PER_IMEX_DOMAIN: {{ .Values.slots | quote }}
-IMEXD_PEERS: pods
-IMEXD_NODES_FILE: /run/imexd/nodes_config.cfg
-IMEXD_ADDRESSING: {{ .Values.addressing }}
-IMEXD_READY_WHEN: {{ .Values.readyWhen }}
-IMEXD_EXPECT_FABRIC: {{ .Values.expectFabric | quote }}
-IMEXD_LOG_LEVEL: {{ .Values.logLevel }}
-IMEXD_TERMINATION_LOG: {{ .Values.terminationMessagePath | quote }}
-{{- range $key, $value := $config }}
-IMEXD_SET_{{ $key }}: {{ include "imexd.text" $value | quote }}
-{{- end }}
-{{- if include "imexd.http" . }}
-IMEXD_HTTP: "[$(POD_IP)]:{{ .Values.http.port }}"
-{{- end }}
-{{- if eq $mode "runtimeClass" }}
-NVIDIA_VISIBLE_DEVICES: all
-NVIDIA_DRIVER_CAPABILITIES: compute,utility
-{{- else }}
-NVIDIA_VISIBLE_DEVICES: void
-{{- end }}
-{{- if has $mode (list "hostRoot" "simulate") }}
-IMEXD_DRIVER_ROOT: /driver-root
-{{- end }}
 {{- end }}

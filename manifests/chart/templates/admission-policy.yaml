@@ -33,7 +33,10 @@ spec:
     - message: imexd may change no label but the clique's
       expression: >-
         (variables.labels.map(k, k) + variables.oldLabels.map(k, k)).all(k,
-        k == variables.clique || variables.labels[?k] == variables.oldLabels[?k])
+        k == variables.clique || variables.labels[?k] == variables.oldLabels[?k]
+        {{- if include "imexd.domainFromClaim" . }}
+        || k == 'resource.nvidia.com/computeDomain' && !(k in variables.oldLabels)
+        {{- end }})
     - message: imexd may change no annotation but its own
       expression: >-
         (variables.notes.map(k, k) + variables.oldNotes.map(k, k)).all(k,

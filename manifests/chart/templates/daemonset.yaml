@@ -1,11 +1,19 @@
 {{- $mode := include "imexd.mode" . }}
+{{- $held := not (include "imexd.oldImage" .) }}
+{{- $nativeSidecars := semverCompare ">=1.29.0-0" .Capabilities.KubeVersion.Version }}
+{{- $claims := eq $mode "draClaim" | ternary (dict "claims" (list (dict "name" "imex"))) dict }}
+{{- $imexResources := merge dict $claims (.Values.resources | default dict) }}
+{{- $ownResources := include "imexd.supervisorResources" . | fromYaml }}
+{{- /* IMEX lives as long as this container, so it has no probe. */}}
+{{- $holder := merge (dict "name" "imex" "command" (list "imexd" "hold") "resources" $imexResources) (include "imexd.container" . | fromYaml) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: {{ include "imexd.fullname" . }}
   namespace: {{ include "imexd.namespace" . | quote }}
   labels: {{- include "imexd.labels" . | nindent 4 }}
-  {{- with .Values.annotations }}
+  {{- $guard := include "imexd.guarded" . | empty | ternary dict (dict "imexd/upgrade-guard" "true") }}
+  {{- with merge $guard (.Values.annotations | default dict) }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
@@ -24,16 +32,17 @@ spec:
   template:
     metadata:
       {{- $domain := dict "resource.nvidia.com/computeDomain" (.Values.domain | default .Release.Name) }}
-      labels: {{- merge $domain (include "imexd.selector" . | fromYaml) .Values.podLabels .Values.labels | toYaml | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- if include "imexd.domainFromClaim" . }}{{ $domain = dict }}{{ end }}
+      {{- /* `kubectl set image` selects on this: in a pod without a holder it would end IMEX. */}}
+      {{- $shape := $held | ternary (dict "imexd/holder" "true") dict }}
+      labels: {{- merge $domain $shape (include "imexd.selector" . | fromYaml) .Values.podLabels .Values.labels | toYaml | nindent 8 }}
+      annotations: {{- merge dict (.Values.podAnnotations | default dict) (dict "kubectl.kubernetes.io/default-container" "imexd") | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "imexd.serviceAccount" . }}
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
       securityContext: {{- mergeOverwrite (dict "seccompProfile" (dict "type" "RuntimeDefault")) .Values.podSecurityContext | toYaml | nindent 8 }}
-      {{- range $key := list "imagePullSecrets" "priorityClassName" "affinity" "tolerations" "hostNetwork" "hostPID" "hostIPC" }}
+      {{- range $key := list "imagePullSecrets" "priorityClassName" "tolerations" "hostNetwork" "hostPID" "hostIPC" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
@@ -44,59 +53,46 @@ spec:
       {{- with .Values.runtimeClassName | default (eq $mode "runtimeClass" | ternary "nvidia" "") }}
       runtimeClassName: {{ . }}
       {{- end }}
-      {{- if .Values.nodeSelector }}
-      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
-      {{- else if not (or .Values.simulate .Values.affinity) }}
-      nodeSelector:
-        nvidia.com/gpu.present: "true"
+      {{- with include "imexd.nodeSelector" . }}
+      nodeSelector: {{- . | nindent 8 }}
       {{- end }}
+      affinity: {{- include "imexd.affinity" .Values.affinity | nindent 8 }}
       {{- if eq $mode "draClaim" }}
       resourceClaims:
         - name: imex
           resourceClaimTemplateName: {{ required "set nvidia.resourceClaimTemplateName" .Values.nvidia.resourceClaimTemplateName }}
       {{- end }}
-      {{- if or .Values.simulate .Values.initContainers }}
       initContainers:
         {{- if .Values.simulate }}
         - name: simulator
-          image: {{ include "imexd.image" . | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "imexd.runsImage" . | nindent 10 }}
           command: [python, -m, imexd.sim, /driver-root]
-          securityContext: {{- include "imexd.securityContext" . | nindent 12 }}
           volumeMounts:
             - {name: driver-root, mountPath: /driver-root}
         {{- end }}
         {{- with .Values.initContainers }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-      {{- end }}
+        {{- if $held }}
+        # The kubelet rewrites its own hosts file at each container start, so the pod uses a copy.
+        - name: imexd-hosts
+          {{- include "imexd.runsImage" . | nindent 10 }}
+          command: [cp, /etc/hosts, /run/imexd/hosts]
+          resources: {{- toYaml $ownResources | nindent 12 }}
+          volumeMounts:
+            - {name: state, mountPath: /run/imexd}
+        {{- if $nativeSidecars }}
+        {{- set $holder "restartPolicy" "Always" | list | toYaml | nindent 8 }}
+        {{- end }}
+        {{- end }}
       containers:
         - name: imexd
-          image: {{ include "imexd.image" . | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [imexd, run]
           {{- with .Values.extraArgs }}
           args: {{- toYaml . | nindent 12 }}
           {{- end }}
-          env:
-            {{- range $name, $path := dict "NODE_NAME" "spec.nodeName" "POD_NAME" "metadata.name" "POD_NAMESPACE" "metadata.namespace" "POD_UID" "metadata.uid" "POD_IP" "status.podIP" }}
-            - name: {{ $name }}
-              valueFrom: {fieldRef: {fieldPath: {{ $path }}}}
-            {{- end }}
-            {{- $settings := include "imexd.settings" . | fromYaml }}
-            {{- range .Values.extraEnv }}
-            {{- $_ := unset $settings .name }}
-            {{- end }}
-            {{- range $name, $value := $settings }}
-            - name: {{ $name }}
-              value: {{ quote $value }}
-            {{- end }}
-            {{- with .Values.extraEnv }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
-          {{- with .Values.extraEnvFrom }}
-          envFrom: {{- toYaml . | nindent 12 }}
-          {{- end }}
+          {{- include "imexd.container" . | nindent 10 }}
+          resources: {{- $held | ternary (merge dict $claims $ownResources) $imexResources | toYaml | nindent 12 }}
           ports:
             - {name: imex, containerPort: {{ .Values.imex.serverPort }}}
             - {name: imex-command, containerPort: {{ .Values.imex.commandPort }}}
@@ -114,26 +110,9 @@ spec:
             {{ $key }}: {{ int $value }}
             {{- end }}
           {{- end }}
-          {{- $claims := eq $mode "draClaim" | ternary (dict "claims" (list (dict "name" "imex"))) dict }}
-          resources: {{- merge $claims (.Values.resources | default dict) | toYaml | nindent 12 }}
-          securityContext: {{- include "imexd.securityContext" . | nindent 12 }}
-          terminationMessagePath: {{ .Values.terminationMessagePath | quote }}
-          terminationMessagePolicy: FallbackToLogsOnError
-          volumeMounts:
-            - {name: state, mountPath: /run/imexd}
-            - {name: imex-run, mountPath: /var/run/nvidia-imex}
-            {{- if eq $mode "hostRoot" }}
-            - {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
-            - {name: dev, mountPath: /dev}
-            {{- else if .Values.simulate }}
-            - {name: driver-root, mountPath: /driver-root}
-            {{- end }}
-            {{- if .Values.imex.tls.secretName }}
-            - {name: tls, mountPath: /etc/imexd/tls, readOnly: true}
-            {{- end }}
-            {{- with .Values.extraVolumeMounts }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
+        {{- if and $held (not $nativeSidecars) }}
+        {{- list $holder | toYaml | nindent 8 }}
+        {{- end }}
         {{- with .Values.sidecars }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -150,6 +129,10 @@ spec:
         {{- else if .Values.simulate }}
         - name: driver-root
           emptyDir: {}
+        {{- end }}
+        {{- with include "imexd.historyHostPath" . }}
+        - name: imexd-history
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
         {{- end }}
         {{- with .Values.imex.tls.secretName }}
         - name: tls

@@ -1,0 +1,21 @@
+"""`python -m imexd.report.unlabel`: take imexd's label off every node. The chart's last act."""
+
+import sys
+
+from imexd.kube.api import Api, ApiError, path_of
+
+LABEL = "imexd/ready"
+
+
+def main() -> None:
+    api = Api()
+    try:
+        for node in api.request("GET", path_of("nodes"), query={"labelSelector": LABEL})["items"]:
+            path = path_of("nodes", name=node["metadata"]["name"])
+            api.request("PATCH", path, {"metadata": {"labels": {LABEL: None}}})
+    except ApiError as error:
+        sys.exit(f"{error.problem.cause}. Fix: kubectl label nodes --all {LABEL}-")
+
+
+if __name__ == "__main__":
+    main()

@@ -38,9 +38,10 @@ class RefusedError(Exception):
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
-        self.url = f"https://127.0.0.1:{self.port}"
+    def __init__(self, folder, address="127.0.0.1", port=None, flags=()):
+        self.folder, self.port = folder, port or free_port()
+        self.url = f"https://{address}:{self.port}"
+        self._flags = f"--bind-address={address}", f"--advertise-address={address}", *flags
         self.ca = folder / "certs/apiserver.crt"
         self.admin_token = secrets.token_hex(16)
         self._processes = {}
@@ -96,8 +97,6 @@ class Cluster:
             "kube-apiserver",
             f"--etcd-servers={self._etcd}",
             f"--cert-dir={folder}/certs",
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
             f"--secure-port={self.port}",
             f"--token-auth-file={folder}/tokens.csv",
@@ -110,14 +109,16 @@ class Cluster:
             f"--audit-policy-file={folder}/audit.json",
             f"--audit-log-path={folder}/audit.log",
             "--audit-log-maxsize=2000",
+            *self._flags,
         )
         if not wait_for(self._is_up, 120, poll=0.2):
             log = (folder / "kube-apiserver.log").read_text()[-600:]
             raise UnavailableError(f"kube-apiserver does not start here: {log}")
 
-    def start_controllers(self):
+    def start_controllers(self, *flags):
         common = f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"
-        self._spawn("kube-controller-manager", *common, "--controllers=daemonset,garbagecollector")
+        controllers = "--controllers=daemonset,garbagecollector"
+        self._spawn("kube-controller-manager", *common, controllers, *flags)
         self._spawn("kube-scheduler", *common)
 
     def _is_up(self):

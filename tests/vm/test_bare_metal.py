@@ -1,0 +1,71 @@
+"""The lines of docs/deploy-bare-metal.md under a real systemd."""
+
+import re
+
+import pytest
+
+from tests.vm.bare_metal import NODES_FILE, install_lines
+from tests.vm.guest import eventually, is_linked, on_each
+from tests.vm.images import CURRENT, NEXT
+
+pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
+
+
+def linked(guest, version=CURRENT):
+    return eventually(
+        lambda: is_linked(now := guest.status()) and now["supervisor"]["version"] == version and now
+    )
+
+
+@pytest.fixture(scope="module")
+def pair(bare_metal):
+    for guest in bare_metal:
+        guest.write(NODES_FILE, "".join(f"{each.address}\n" for each in bare_metal))
+    on_each(bare_metal, linked)
+    return bare_metal
+
+
+def test_the_documented_install_forms_a_linked_domain(pair):
+    for guest in pair:
+        guest.run("imexd doctor; imexd probe; test -c /dev/nvidia-caps/nvidia-cap4323")
+        assert "READY" in guest.run("systemctl show imexd -p StatusText")
+        assert guest.run("nvidia-imex-ctl -c /etc/nvidia-imex/config.cfg -q") == "READY"
+
+
+def test_pip_and_a_reload_upgrade_and_roll_back_under_the_same_imex(pair):
+    guest = pair[0]
+    before = [each.imex_state() for each in pair]
+    (install,) = re.findall(r"(?m)^.*pip install.* \.$", install_lines())
+
+    for checkout, version in {"next": NEXT, "current": CURRENT}.items():
+        guest.run(f"cd /root/{checkout}; {install}; systemctl reload imexd")
+        linked(guest, version)
+        assert [each.imex_state() for each in pair] == before
+
+
+def test_an_out_of_memory_kill_of_the_supervisor_does_not_stop_the_unit(pair):
+    guest = pair[0]
+    before, supervisor = guest.imex_state(), linked(guest)["supervisor"]["pid"]
+
+    guest.run(f"echo 1000 >/proc/{supervisor}/oom_score_adj; echo f >/proc/sysrq-trigger")
+
+    eventually(lambda: "killed by the OOM killer" in guest.run("journalctl -u imexd"))
+    eventually(lambda: linked(guest)["supervisor"]["pid"] != supervisor)
+    assert guest.imex_state() == before
+
+
+def test_a_killed_holder_leaves_no_ready_file_and_no_imex(pair):
+    guest = pair[1]
+    (old,) = guest.imex_pids()
+    guest.write("/run/systemd/system/imexd.service.d/slow.conf", "[Service]\nRestartSec=1h\n")
+    guest.run("systemctl daemon-reload; test -f /run/imexd/ready")
+
+    guest.run("kill -KILL $(systemctl show imexd -p MainPID --value)")
+
+    eventually(lambda: guest.run("systemctl show imexd -p SubState --value") == "auto-restart")
+    assert not guest.succeeds("test -f /run/imexd/ready")
+    assert not guest.imex_pids()
+    guest.run("rm -r /run/systemd/system/imexd.service.d; systemctl daemon-reload")
+    guest.run("systemctl restart imexd")
+    linked(guest)
+    assert guest.imex_pids() != [old]

@@ -1,0 +1,158 @@
+"""The image and the chart under real kubelets. The tests share one install, in this order."""
+
+import json
+import re
+
+import pytest
+
+from imexd.sim.knobs import DEFAULTS
+from tests.support.manual import blocks
+from tests.support.tools import MANIFESTS
+from tests.vm.guest import OPERATOR_ROOT, Guest, eventually, is_linked, on_each
+from tests.vm.images import BROKEN, CURRENT, NEXT, REGISTRY, REPOSITORY
+
+pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
+
+
+def linked(kubernetes, version=CURRENT):
+    """Wait until both supervisors have that version and see their link."""
+
+    def status_of(guest):
+        status = kubernetes.status(guest)
+        return is_linked(status) and status["supervisor"]["version"] == version and status
+
+    return on_each(kubernetes.guests, lambda guest: eventually(lambda: status_of(guest)))
+
+
+@pytest.fixture(scope="module")
+def installed(kubernetes):
+    """The first guest has a host driver. The second gets the Operator's after its pod runs."""
+    first, second = kubernetes.guests
+    first.install_driver()
+    kubernetes.run(
+        "helm install imexd manifests/chart -n imexd --create-namespace "
+        f"--set image.repository={REPOSITORY}"
+    )
+    eventually(lambda: "running" in kubernetes.supervisor(second).get("state", {}))
+    eventually(lambda: "missing-binary" in kubernetes.execute(second, "imexd status --json").stdout)
+    second.install_driver(OPERATOR_ROOT)
+    return linked(kubernetes)
+
+
+@pytest.fixture
+def undisturbed(kubernetes, installed):
+    """Fails the test if IMEX, its names or its connections are not the same afterwards."""
+    linked(kubernetes)
+    before = on_each(kubernetes.guests, Guest.imex_state)
+    yield
+    linked(kubernetes)
+    assert on_each(kubernetes.guests, Guest.imex_state) == before
+
+
+def test_with_only_the_image_set_both_kinds_of_driver_form_a_linked_domain(kubernetes, installed):
+    assert {status["slot"] for status in installed} == {0, 1}
+    majors = set()
+    for guest in kubernetes.guests:
+        major = guest.run("awk '$2 == \"nvidia-caps\" { print $1 }' /proc/devices")
+        assert guest.run("stat -c %Hr:%Lr:%a /dev/nvidia-caps/*") == f"{major}:4323:400"
+        majors.add(major)
+    assert len(majors) == 2
+
+    look = blocks("deploy-helm.md", "Install")[0].splitlines()[-1]
+    eventually(lambda: "2 of 2 nodes ready" in kubernetes.attempt(look).stdout)
+    assert "READY" in kubernetes.run("kubectl -n imexd logs ds/imexd -c imexd")
+
+
+def test_set_image_upgrades_survives_a_bad_image_and_rolls_back(kubernetes, undisturbed):
+    def move_to(version):
+        words = {"REGISTRY": REGISTRY, "VERSION": version}
+        upgrade, show = blocks("deploy-helm.md", "Upgrade and roll back", **words)
+        kubernetes.run(upgrade)
+        return show
+
+    show = move_to(NEXT)
+    linked(kubernetes, NEXT)
+    assert [row.split() for row in sorted(kubernetes.run(show).splitlines()[1:])] == [
+        [guest.name, f"{REPOSITORY}:{NEXT}", f"{REPOSITORY}:{CURRENT}"]
+        for guest in kubernetes.guests
+    ]
+
+    move_to(BROKEN)
+    for guest in kubernetes.guests:
+        eventually(lambda: "cannot start" in json.dumps(kubernetes.supervisor(guest)))  # noqa: B023
+        assert not kubernetes.supervisor(guest)["ready"]
+        assert kubernetes.execute(guest, "ls /run/imexd", "imex").stdout.split().count("ready") == 0
+    move_to(CURRENT)
+
+
+def test_imex_outlives_an_out_of_memory_kill_and_a_debug_container(kubernetes, undisturbed):
+    first, second = kubernetes.guests
+    container = kubernetes.supervisor(first)["containerID"].partition("://")[2]
+    first.run(f"echo 1M >$(find /sys/fs/cgroup -name '*{container}*')/memory.max")
+    pod = kubernetes.pods()[second.name]["metadata"]["name"]
+    kubernetes.run(f"kubectl -n imexd debug {pod} --image={REPOSITORY}:{CURRENT} -- true")
+
+    eventually(lambda: kubernetes.supervisor(first).get("containerID", "")[-64:] != container)
+    assert first.succeeds("dmesg | grep -q 'Memory cgroup out of memory: Killed.*(imexd)'")
+    debugged = "{.status.ephemeralContainerStatuses[0].state.terminated.reason}"
+    eventually(lambda: kubernetes.run(f"kubectl -n imexd get pod {pod} -o jsonpath='{debugged}'"))
+
+
+def test_an_unprivileged_job_passes_the_gate_and_opens_its_channel(kubernetes, installed):
+    slots = [status["slot"] for status in installed]
+    kubernetes.run(blocks("running-jobs.md", "With the chart and a shared channel")[0])
+    kubernetes.run(blocks("deploy-helm.md", "Change anything else", CLIQUE=DEFAULTS["clique"])[0])
+    assert [status["slot"] for status in linked(kubernetes)] == slots
+
+    for guest in kubernetes.guests:
+        gpus = {"status": {"capacity": {"nvidia.com/gpu": "4"}}}
+        kubernetes.cluster.call("PATCH", f"/api/v1/nodes/{guest.name}/status", gpus)
+    runtime = {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
+    kubernetes.cluster.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime)
+    kubernetes.run("kubectl label namespace default pod-security.kubernetes.io/enforce=restricted")
+    job = (MANIFESTS / "examples/shared-channel.yaml").read_text().replace("REGISTRY", REGISTRY)
+    kubernetes.run("kubectl apply -f -", job.replace("debian:stable-slim", f"{REPOSITORY}:pause"))
+    kubernetes.run("kubectl wait --for=condition=Complete job/shared-channel --timeout=9m")
+
+    seen = kubernetes.run("kubectl logs -l job-name=shared-channel -c worker")
+    assert len(set(re.findall(r"crw-rw-rw- .* (\d+), +0 .* channel0", seen))) == 2
+
+
+def take_out(kubernetes, guest):
+    kubernetes.run(blocks("maintenance.md", "Take a node out", NODE=guest.name)[0])
+    assert not guest.imex_pids()
+
+
+def test_a_driver_upgrade_and_a_tray_swap_leave_the_other_node_alone(kubernetes, installed):
+    first, second = kubernetes.guests
+    pids, slot = first.imex_pids(), linked(kubernetes)[1]["slot"]
+    assert "in use" in second.attempt("rmmod fake_nvidia").stderr
+
+    take_out(kubernetes, second)
+    second.run("rmmod fake_nvidia; modprobe fake_nvidia")  # with other majors
+    unlabel, uncordon = blocks("maintenance.md", "Bring it back", NODE=second.name)
+    kubernetes.run(unlabel)
+    assert linked(kubernetes)[1]["slot"] == slot
+    kubernetes.run(uncordon)
+
+    take_out(kubernetes, second)
+    second.run("systemctl stop kubelet")
+    kubernetes.run(f"kubectl delete node {second.name}")
+    second.name = "new-tray"
+    kubernetes.join(second)
+    assert [peer["node"] for peer in linked(kubernetes)[0]["peers"]] == ["new-tray"]
+    assert first.imex_pids() == pids
+
+
+def test_uninstalling_stops_imex_and_takes_the_label_off(kubernetes, installed):
+    labelled = "kubectl get nodes -l imexd/ready -o name"
+    kubernetes.run(
+        "helm upgrade imexd manifests/chart -n imexd --reuse-values --set labelNode=true"
+    )
+    eventually(lambda: kubernetes.run(labelled))
+
+    kubernetes.run(blocks("maintenance.md", "Uninstall")[0])
+
+    assert not kubernetes.run(labelled)
+    eventually(lambda: not any(guest.imex_pids() for guest in kubernetes.guests))
+    eventually(lambda: not kubernetes.run("kubectl -n imexd get pods,leases -o name"))

@@ -151,3 +151,32 @@ def test_with_addresses_imex_starts_once_the_domain_is_complete(cluster, fleet, 
 
     assert first.nodes_file.read_text().split() == [first.address, second.address]
     assert (first.starts, second.starts) == (1, 1)
+
+
+def test_peers_notice_nothing_when_a_supervisor_is_killed(rack):
+    first = rack.add()
+    first.own_pids = False
+    start_ready(first, RUN)
+    second = start_ready(rack.add(), RUN)
+    until(lambda: {row["status"] for row in rack.rows().values()} == {"Ready"})
+    until(lambda: is_linked([first, second]))
+    version, pid = rack.clique()["metadata"]["resourceVersion"], first.status["daemon"]["pid"]
+    first.signal_supervisor(signal.SIGKILL)
+    until(lambda: first.status.get("supervisor", {}).get("restarts") and is_linked([first, second]))
+    beats(first, 1)
+    assert rack.clique()["metadata"]["resourceVersion"] == version
+
+    rack.edit_rows(lambda rows: rows.pop(0))
+    until(lambda: rack.rows().get(first.name, {}).get("status") == "Ready")
+    assert (first.status["daemon"]["pid"], rack.indices()[first.name]) == (pid, 0)
+
+
+def test_only_check_with_imex_peers_fails_on_a_peer_with_another_nodes_file(rack):
+    (node,) = start(rack, 1)
+    assert node.execute(*CHECK, "--imex-peers").returncode == 0
+    start_ready(rack.add(), RUN, IMEXD_SLOT_NAMES="hashed")
+
+    until(lambda: node.execute(*CHECK, "--imex-peers").returncode == 1)
+    assert node.execute(*CHECK, "--imex-peers=true").returncode == 1
+    assert node.execute(*CHECK, "--imex-peers=false").returncode == 0
+    assert (node.execute(*CHECK).returncode, node.starts) == (0, 1)

@@ -3,10 +3,15 @@
 GO_DAEMON names NVIDIA's current `compute-domain-daemon`, and GO_DAEMON_V25_8 that of v25.8.1.
 """
 
+import json
+import re
+from pathlib import Path
+
 import pytest
 
 from imexd.peers.driver import names
 from imexd.sim.knobs import read
+from tests.support import released
 from tests.support.driver import RUN, DomainRack, DriverRack, OldRack, start_go_daemon
 from tests.support.nodes import is_linked, start_ready
 from tests.support.waiting import until
@@ -111,3 +116,31 @@ def test_with_addresses_imexd_and_nvidias_daemon_write_the_same_file(cluster, fl
     rack.replace(ours[1], RUN)
     until(agree)
     assert ours[0].starts == 2
+
+
+def start_released(node):
+    """The released `compute-domain-daemon`. Returns how to read its status."""
+    *python, program = released.command()
+    folder = re.search(r"insert\(0, '(.*?)'", program)[1]
+    node.mounts[folder] = Path(folder)
+    entry = program.replace("import imexd; imexd()", "import compute_domain_daemon as run; run()")
+    node.start([*python, entry, *RUN[1:]])
+    return lambda: json.loads(read(f"{node.state_dir}/status.json") or "{}")
+
+
+def test_the_released_imexd_shares_a_clique_with_this_one_and_takes_its_node_back(cluster, fleet):
+    rack = DriverRack(cluster, fleet)
+    old, new = rack.add(), rack.add()
+    old_status = start_released(old)
+    until(lambda: old_status().get("ready"))
+    until(lambda: old_status()["daemon"]["nodes_digest"] in json.dumps(rack.items("pods")[0]))
+
+    # The released one records no form, and would restart to follow one.
+    new.nodes_file.write_text("compute-domain-daemon-5e7f03ab-0000\n")
+    start_ready(new, RUN)
+    until(lambda: new.links == {old.name: "connected"})
+
+    rack.remove(new)
+    rolled_back = start_released(rack.schedule(new))
+    until(lambda: [peer["link"] for peer in rolled_back().get("peers", [])] == ["connected"])
+    assert (rack.indices(), old.starts) == ({old.name: 0, new.name: 1}, 1)

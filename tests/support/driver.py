@@ -191,6 +191,8 @@ class DomainRack(DriverRack):
         self.jobs = cluster.new_namespace()
         self._grant_domains()
         self.domain = self.create_domain(addresses_for)
+        if "Cliques" in self.gates:  # as its controller does; v25.8 leaves that to the daemons
+            cluster.call("PATCH", f"{self.path()}/status", {"status": {"status": "NotReady"}})
         self.variables |= {
             "COMPUTE_DOMAIN_UUID": self.domain,
             "COMPUTE_DOMAIN_NAMESPACE": self.jobs,

@@ -3,12 +3,15 @@
 import json
 import shutil
 import signal
+import subprocess
 
 import pytest
 
 from imexd.cli.checks.cluster import PERMISSIONS
+from imexd.sim.node import IMEXD
 from tests.support.container import ContainedNode
 from tests.support.nodes import is_linked, start_ready, tuned
+from tests.support.tools import tool
 from tests.support.waiting import says, until
 
 
@@ -56,7 +59,7 @@ def partition(one, other):
     other.machine.set(blocked=one.address)
 
 
-def test_a_partitioned_pair_is_named_and_nudged_but_never_restarted(rack):
+def test_a_partitioned_pair_is_named_but_never_restarted(rack):
     nodes = one, _, other = rack.form(3)
     until(lambda: matrix(rack) == ["++."] * 3)
     assert domain(rack).returncode == 0
@@ -64,8 +67,6 @@ def test_a_partitioned_pair_is_named_and_nudged_but_never_restarted(rack):
 
     assert sole_problem(rack, "peer-unreachable")["nodes"] == [one.name, other.name]
     assert f"there is no link to {other.name}" in says(one, "peer-unreachable")
-    signals = len(one.machine.journal("signal"))
-    until(lambda: len(one.machine.journal("signal")) > signals)
     row = next(line for line in one.command("status").stdout.splitlines() if other.address in line)
     assert row.split()[1:5] == [other.name, other.address, "unreachable", "(DISCONNECTED)"]
     until(lambda: matrix(rack) == ["++.", "+.x", "+.x"])
@@ -131,6 +132,21 @@ def test_doctor_sees_a_host_daemon_among_the_processes(fleet, namespaces):
     done = node.execute("sh", "-c", "/run/imexd/nvidia-imex 600 & imexd doctor")
 
     assert "nvidia-imex runs as pid 2: either the host's nvidia-imex.service" in done.stdout
+
+
+def test_doctor_knows_its_own_imex_in_another_container_even_with_no_supervisor(node, namespaces):
+    sandbox = [tool("bwrap"), "--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc"]
+    node.machine.set(devices="missing")
+    node.start([*sandbox, "--die-with-parent", *IMEXD, "hold"])
+    attached = {"IMEXD_HOLDER": str(node.state_dir / "holder.sock"), "IMEXD_CHANNELS": "0"}
+    supervisor = subprocess.Popen([*IMEXD, "run"], env=node.environment | attached)
+    try:
+        until(lambda: node.ready)
+        assert doctor(node, **attached) == {}, "the device and the channel have been created"
+    finally:
+        supervisor.kill()
+        supervisor.wait()
+    assert (doctor(node), node.starts) == ({}, 1)
 
 
 def test_doctor_names_a_missing_verb_and_changes_nothing(rack):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from imexd import files
+from imexd import files, probe
 from imexd.cli.checks import devices, rivals
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
 from imexd.cli.defaults import in_pod
@@ -36,7 +36,8 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Check]
             imex = await calls.read_version(children, settings)
     checks = [*_binaries(settings), _fabric(history), *_versions(settings, imex, history)]
     status = read_status(settings.state_dir)
-    own_pid = field(status, "daemon.pid", 0) or None
+    # From the holder, because IMEX outlives its supervisor.
+    own_pid = int(probe.peek(str(settings.state_dir)).get("pid") or 0) or None
     around = [*rivals.examine(settings, environ, own_pid)]
     around += devices.examine(settings, running=bool(status))
     try:

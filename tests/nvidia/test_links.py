@@ -44,6 +44,15 @@ def test_a_peer_whose_row_names_other_hosts_holds_another_file():
     assert [readings[n].other_nodes for n in range(3)] == [False, False, True]
 
 
+def test_the_link_back_is_read_from_the_peers_own_row():
+    def node(*words):
+        return {"connections": {str(n): {"host": "a", "status": w} for n, w in enumerate(words)}}
+
+    nodes = {"0": node("CONNECTED", "NEVER_CONNECTED"), "1": node(*["CONNECTED"] * 3)}
+    readings = links.parse(json.dumps({"nodes": nodes}).encode(), 1)
+    assert [seen.word_back for seen in readings.values()] == ["NEVER_CONNECTED", "CONNECTED", ""]
+
+
 @pytest.mark.parametrize("item", [b"{},", b"[],", b"0,0,0,0,"])
 def test_more_values_than_the_largest_matrix_has_are_refused(item):
     with pytest.raises(ImexdError, match="matrix of 1024 nodes"):

@@ -40,6 +40,7 @@ class LinkReading(NamedTuple):
     state: str = ""
     version: str = ""
     other_nodes: bool = False  # its matrix row names other hosts than ours
+    word_back: str = ""  # its link to us, if its row shows one
 
 
 LinkReadings = Mapping[int, LinkReading]
@@ -87,12 +88,14 @@ def parse(output: bytes, own_id: int) -> LinkReadings:
     for key, (_, word) in ours.items():
         if key.isdecimal() and len(key) < 6:
             node = nodes.get(key)
-            theirs = _row(node).items()
+            theirs = _row(node)
             readings[int(key)] = LinkReading(
                 one_line(word, 40),
                 one_line(field(node, "status", ""), 40),
                 one_line(field(node, "version", ""), 40),
-                word != "CONNECTED" and any(at[0] != ours.get(n, ("",))[0] for n, at in theirs),
+                word != "CONNECTED"
+                and any(at[0] != ours.get(n, ("",))[0] for n, at in theirs.items()),
+                one_line(theirs.get(str(own_id), ("", ""))[1], 40),
             )
     return readings
 

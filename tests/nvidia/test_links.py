@@ -4,7 +4,7 @@ import pytest
 
 from imexd.nvidia.imex import ctl, links
 from imexd.nvidia.imex.links import Link, LinkReading
-from imexd.nvidia.imex.log import DaemonLog
+from imexd.nvidia.imex.log import DaemonLog, last_errors
 from imexd.peers.model import Member
 from imexd.problem import ImexdError
 
@@ -66,6 +66,5 @@ def test_real_captures_are_read(samples):
         6: LinkReading("CONNECTED"),
     }
     assert ctl.interpret(0, (samples / "imex/ctl-q-570-ready.txt").read_bytes()).state == "READY"
-    log = DaemonLog()
-    log.feed((samples / "imex/daemon-570-start-1-node.log").read_bytes())
-    assert (log.version, log.errors) == ("570.124.06", [])
+    start = (samples / "imex/daemon-570-start-1-node.log").read_bytes()
+    assert (DaemonLog().feed(start).version, last_errors(start)) == ("570.124.06", [])

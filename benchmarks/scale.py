@@ -9,13 +9,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
-from urllib.parse import quote
-
-import urllib3
 
 from benchmarks import meters
 from benchmarks.meters import wait
-from imexd.kube.api import path_of
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.peers.pods import objects
 from imexd.sim.node import IMEXD
@@ -124,40 +120,6 @@ def domain_seconds(rack):
     return median(times)
 
 
-def server_costs(rack, names, watchers=1000):
-    """The API server's CPU for the two things that grow with the cluster."""
-    cluster, selector = rack.cluster, quote(f"{CLIQUE_LABEL}=rack-3.1")
-    path = f"{path_of('pods', rack.namespace)}?resourceVersion=0&labelSelector={selector}"
-
-    def cpu_for(work, times=300):
-        before = meters.cpu_seconds(cluster.pid("kube-apiserver"))
-        for _ in range(times):
-            work()
-        return (meters.cpu_seconds(cluster.pid("kube-apiserver")) - before) / times
-
-    listing = cpu_for(lambda: cluster.call("GET", path))
-    unwatched = cpu_for(lambda: touch(rack, names[-1]))
-    with urllib3.PoolManager(ca_certs=str(cluster.ca)) as pool:
-        url, headers = (
-            f"{cluster.url}{path}x&watch=true",
-            {"Authorization": f"Bearer {cluster.admin_token}"},
-        )
-        watches = [
-            pool.request("GET", url, headers=headers, preload_content=False)
-            for _ in range(watchers)
-        ]
-        watched = cpu_for(lambda: touch(rack, names[-1]))
-        for watch in watches:
-            watch.close()
-    return {
-        "server CPU for one clique's list among 5,000 pods, ms": listing * 1000,
-        "server CPU for one pod patch, ms": unwatched * 1000,
-        "server CPU to offer it to one more watch, microseconds": (watched - unwatched)
-        / watchers
-        * 1e6,
-    }
-
-
 def measure(cluster, fleet):
     quiet = PodRack(cluster, fleet)
     columns = {
@@ -170,4 +132,4 @@ def measure(cluster, fleet):
     names += crowd(busy, range(128, 278), lambda number: f"domain-{number}")
     with churn(busy, names):
         columns[f"18, beside {len(names):,} pods"] = node_cost(busy, DOMAIN, 18)
-    return columns, singles | server_costs(busy, names)
+    return columns, singles

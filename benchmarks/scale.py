@@ -55,7 +55,7 @@ def node_cost(rack, domain, slots):
         )
         node.start(MAX_NODES_PER_IMEX_DOMAIN=str(slots))
         wait(lambda: node.ready)
-        pid = node.process.pid
+        pid = node.status["supervisor"]["pid"]
         started = meters.cpu_seconds(pid)
         for slot in range(1, slots):
             join(rack, domain, slot, slots)

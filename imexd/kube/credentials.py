@@ -5,6 +5,7 @@ The Kubernetes package is slow to import and large, so a pod does without it unl
 
 import contextlib
 import os
+import socket
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,13 @@ from imexd.records import field
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _CONNECTIONS = 4
+# Keep-alives stop a NAT from dropping the idle connection that an urgent write will take.
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 15),
+]
 
 
 class Server(NamedTuple):
@@ -40,7 +48,11 @@ def _from_pod() -> Server:
 
     identity()
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
-    pool = urllib3.PoolManager(maxsize=_CONNECTIONS, ssl_context=_trusting(ACCOUNT / "ca.crt"))
+    pool = urllib3.PoolManager(
+        maxsize=_CONNECTIONS,
+        socket_options=_SOCKET_OPTIONS,
+        ssl_context=_trusting(ACCOUNT / "ca.crt"),
+    )
     return Server(f"https://{f'[{host}]' if ':' in host else host}:{port}", pool, identity)
 
 
@@ -54,7 +66,7 @@ def _from_package(context: str | None) -> Server:
         config.load_incluster_config(client_configuration=loaded)
     else:
         config.load_kube_config(client_configuration=loaded, context=context, persist_config=False)
-    loaded.connection_pool_maxsize = _CONNECTIONS
+    loaded.connection_pool_maxsize, loaded.socket_options = _CONNECTIONS, _SOCKET_OPTIONS
     pool = RESTClientObject(loaded).pool_manager
     if loaded.verify_ssl and loaded.ssl_ca_cert:
         pool.connection_pool_kw["ssl_context"] = _trusting(loaded.ssl_ca_cert)

@@ -80,8 +80,6 @@ class PeerSource(Protocol):
     It is given the roster of an adopted IMEX, and treats it as one that it had found itself.
     """
 
-    view: View
-
     def prepare(self, *, has_fabric: bool) -> None:
         """The node's verdict is in: start loading whatever it will need."""
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from imexd import probe, settings
-from imexd.cli import domain, screen
+from imexd.cli import domain_view, screen
 from imexd.cli.fabric import read_capture
 from imexd.problem import ImexdError, SettingError
 from imexd.records import Json, field
@@ -113,7 +113,7 @@ def _tables(statuses: Mapping[str, Json]) -> str:
             }
         )
     return "\n".join(
-        domain.clique_table({"domain": "dry-run", "clique": clique, "nodes": nodes})
+        domain_view.clique_table({"domain": "dry-run", "clique": clique, "nodes": nodes})
         for clique, nodes in cliques.items()
     )
 
@@ -162,7 +162,7 @@ def _print_result(result: Json) -> None:
         section(f"Nodes file of {names}, with the address behind each line", content)
     if any(node["clique"] for node in nodes):
         tables = _tables({node["node"]: node["status"] or {} for node in nodes})
-        print(f"{tables}\n{domain.legend()}\n")
+        print(f"{tables}\n{domain_view.legend()}\n")
     answers = [
         [
             node["node"],

@@ -1,16 +1,17 @@
 """`imexd status`."""
 
 import argparse
+import contextlib
 import datetime
 import time
 from collections.abc import Mapping
 
 from imexd import settings
-from imexd.cli import screen
-from imexd.problem import Problem
+from imexd.cli import defaults, screen
+from imexd.problem import ImexdError, Problem
 from imexd.records import Json
 from imexd.status import current
-from imexd.status.model import DaemonStatus, Incident, PeerStatus, Status
+from imexd.status.model import DaemonStatus, PeerStatus, Status
 from imexd.text import counted
 
 _INCIDENTS_SHOWN = 5
@@ -60,15 +61,9 @@ def _peer_row(peer: PeerStatus) -> list[object]:
     return [peer["slot"], peer["node"], peer["address"], link, peer["version"]]
 
 
-def _incident_row(incident: Incident) -> list[object]:
-    began, ended = incident["at"], incident["ended_at"]
-    lasted = "goes on" if ended is None else datetime.timedelta(seconds=round(ended - began))
-    times = f" ({incident['count']} times)" * (incident["count"] > 1)
-    when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(began))
-    return [when, lasted, incident["code"], incident["cause"] + times]
-
-
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
+    with contextlib.suppress(ImexdError):  # only root may be able to read them
+        environ = defaults.with_unit_defaults(environ)
     status = current.ask(settings.load(environ).state_dir)
     if isinstance(status, Problem):
         if options.json:
@@ -88,5 +83,5 @@ def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
         print("\n" + screen.table(list(map(_peer_row, peers)), headers))
     if incidents := status["incidents"][-_INCIDENTS_SHOWN:]:
         headers = ["LATEST INCIDENTS", "LASTED", "CODE", "CAUSE"]
-        print("\n" + screen.table(list(map(_incident_row, incidents)), headers))
+        print("\n" + screen.table(list(map(screen.incident_row, incidents)), headers, framed=False))
     return 0 if status["ready"] else 1

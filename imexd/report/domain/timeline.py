@@ -1,0 +1,144 @@
+"""The incidents of many nodes as one timeline, with one line for what they all saw."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from imexd.records import Json
+from imexd.status import digest
+from imexd.status.model import Incident
+from imexd.text import listed
+
+# Peers notice a fault at their next reading, and their clocks differ.
+_SAME_WITHIN = 45
+# Faults with which IMEX goes on serving, and so explain no lost link.
+_HARMLESS = ("import-failed", "config-", "fabric-", "smi-", "gpu-", "tls-", "links-unknown")
+_LEAST_TELLING = ("peer-down", "peer-unreachable")
+
+
+@dataclass
+class _Line:
+    at: float
+    until: float
+    code: str
+    cause: str
+    count: int
+    nodes: set[str]
+    seen_by: set[str] = field(default_factory=set)
+
+    def is_near(self, other: "_Line") -> bool:
+        if self.code == other.code == "peer-absent":  # whoever joins later sees it later
+            return other.at <= self.until and self.at <= other.until
+        return abs(self.at - other.at) <= _SAME_WITHIN
+
+    def take(self, other: "_Line") -> None:
+        self.at, self.count = min(self.at, other.at), max(self.count, other.count)
+        # A witness that has died since never reports the end.
+        ends = [end for end in (self.until, other.until) if end < math.inf]
+        self.until = max(ends) if ends and other.seen_by else max(self.until, other.until)
+        self.seen_by |= other.seen_by
+
+
+def merge(incidents: Iterable[tuple[str, Incident]], since: float) -> list[Json]:
+    """`incidents` are those of one clique, each with the node that keeps it."""
+    own, witnessed = [], []
+    for node, each in sorted(incidents, key=lambda pair: (pair[1]["at"], pair[0])):
+        until = math.inf if each["ended_at"] is None else each["ended_at"]
+        line = _Line(each["at"], until, each["code"], each["cause"], each["count"], {node})
+        if subject := digest.subject(each):
+            witnessed += _by_subject(line, node, subject)
+        else:
+            own.append(line)
+    cuts = [line for line in own if line.code == "cut-off"]
+    witnessed = [line for line in witnessed if not any(_is_part(line, cut) for cut in cuts)]
+    of_peers = _pair_up(_fold(witnessed))
+    of_peers = [line for line in of_peers if not _joins_its_cause(line, own)]
+    lines = sorted(_together(_fold(own) + of_peers), key=lambda line: line.at)
+    return [_describe(line) for line in lines if line.until >= since]
+
+
+def _by_subject(line: _Line, witness: str, subject: str) -> list[_Line]:
+    """One line for each node that the witness names."""
+    names = [name for name in re.split(", | and ", subject) if not name.endswith(" more")]
+    sentence = digest.SENTENCES[line.code]
+    return [
+        _Line(line.at, line.until, line.code, sentence, line.count, {name}, {witness})
+        for name in names
+    ]
+
+
+def _is_part(line: _Line, cut: _Line) -> bool:
+    """A node that is cut off misses everybody, which says nothing about them."""
+    within = cut.at - _SAME_WITHIN <= line.at <= cut.until
+    return within and line.seen_by == cut.nodes and line.code != "peer-absent"
+
+
+def _fold(lines: list[_Line]) -> list[_Line]:
+    """What several witnesses say of one node, or several nodes of themselves, at one time."""
+    kinds: dict[object, list[_Line]] = {}
+    for line in lines:
+        wording = line.code, re.sub(r"\S*\d\S*", "", line.cause)
+        same = kinds.setdefault(frozenset(line.nodes) if line.seen_by else wording, [])
+        if not same or not same[-1].is_near(line):
+            same.append(line)
+            continue
+        first = same[-1]
+        first.take(line)
+        first.nodes |= line.nodes
+        if first.code in _LEAST_TELLING and line.code != "peer-down":
+            first.code, first.cause = line.code, line.cause
+    return [line for same in kinds.values() for line in same]
+
+
+def _pair_up(lines: list[_Line]) -> list[_Line]:
+    """Two nodes that miss only each other have one fault."""
+    kept: list[_Line] = []
+    for line in lines:
+        mirrored = (k for k in kept if (k.nodes, k.seen_by) == (line.seen_by, line.nodes))
+        if first := next(filter(line.is_near, mirrored), None):
+            first.take(line)
+            first.nodes, first.seen_by = first.seen_by, set()
+            first.cause = "there is no link between them"
+        else:
+            kept.append(line)
+    return kept
+
+
+def _joins_its_cause(line: _Line, own: list[_Line]) -> bool:
+    causes = (each for each in own if each.nodes == line.nodes and each.is_near(line))
+    cause = next((each for each in causes if not each.code.startswith(_HARMLESS)), None)
+    if cause and line.code in _LEAST_TELLING:
+        cause.seen_by |= line.seen_by
+        return True
+    return False
+
+
+def _together(lines: list[_Line]) -> list[_Line]:
+    """Nodes that the same witnesses lost, and got back, at the same time."""
+    kept: list[_Line] = []
+    for line in lines:
+        alike = (k for k in kept if k.seen_by and (k.code, k.seen_by) == (line.code, line.seen_by))
+        ends = (
+            k for k in alike if k.until == line.until or abs(k.until - line.until) <= _SAME_WITHIN
+        )
+        if first := next((k for k in ends if abs(k.at - line.at) <= _SAME_WITHIN), None):
+            first.take(line)
+            first.nodes |= line.nodes
+        else:
+            kept.append(line)
+    return kept
+
+
+def _describe(line: _Line) -> Json:
+    nodes = sorted(line.nodes)
+    is_sentence = line.cause == digest.SENTENCES.get(line.code)
+    return {
+        "at": line.at,
+        "ended_at": line.until if line.until < math.inf else None,
+        "code": line.code,
+        "cause": line.cause.format(listed(nodes)) if is_sentence else line.cause,
+        "count": line.count,
+        "nodes": nodes,
+        "seen_by": sorted(line.seen_by - line.nodes),
+    }

@@ -66,6 +66,7 @@ class View(NamedTuple):
     warnings: tuple[Problem, ...] = ()
     given_signature: str = ""  # of the given nodes file, as last read
     stale: bool = False  # the roster is good only for the IMEX that runs; `wait` says why
+    absent: tuple[Member, ...] = ()  # nodes that a slot is kept for, and that have no pod here
 
 
 class Candidate(NamedTuple):

@@ -16,6 +16,7 @@ from imexd.peers.pods.objects import FORMAT, STATUS_ANNOTATION, annotation
 from imexd.problem import Problem
 from imexd.records import Json, compact, field, versioned
 from imexd.runtime import Backoff, Runtime
+from imexd.status.published import PASSENGER
 
 # A report waits until it has stopped changing, but not for ever.
 QUIET, URGENT, LONGEST_WAIT = 3.0, 0.3, 10.0
@@ -33,6 +34,7 @@ class StatusAnnotation:
         self.worker = runtime.worker("publishing the status", self._pass, trouble, self._farewell)
         self._lock = threading.Lock()
         self._report: Json = {}
+        self._passenger: Json = {}
         self._sent: Json = {}
         self._sent_text = self._shown_text = ""
         self._changed_at = self._waiting_since = self._retry_at = self._reread_at = 0.0
@@ -43,6 +45,8 @@ class StatusAnnotation:
 
     def set(self, report: Json) -> None:
         with self._lock:
+            self._passenger = {key: value for key, value in report.items() if key == PASSENGER}
+            report = {key: value for key, value in report.items() if key != PASSENGER}
             if report == self._report:
                 return
             self._note_change()
@@ -111,7 +115,7 @@ class StatusAnnotation:
     def _send(self) -> None:
         report = self._report
         # The time lets a reader tell a report that an earlier container left behind.
-        text = compact({"v": FORMAT, "at": int(self._runtime.wall()), **report})
+        text = compact({"v": FORMAT, "at": int(self._runtime.wall()), **report, **self._passenger})
         self._sent_text = text  # a patch may take effect and still fail
         self._pod.patch(annotations={STATUS_ANNOTATION: text})
         with self._lock:

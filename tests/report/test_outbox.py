@@ -71,6 +71,14 @@ def test_a_flapping_link_is_rationed_and_the_loss_of_readiness_is_not(scene):
     assert scene.shown == READY
 
 
+def test_history_causes_no_write_and_goes_along_with_the_next(scene):
+    for step in range(10):
+        scene.publish({**READY, "history": step})
+    assert scene.api.count("PATCH", "pods") == 1
+    scene.publish({**UNREADY, "history": 9})
+    assert scene.shown["history"] == 9
+
+
 def test_flapping_readiness_is_bounded_and_ends_true(scene):
     for step in range(720):
         scene.publish(UNREADY if step % 2 else READY, then=5)

@@ -42,7 +42,7 @@ def find_self(nodes: dict[str, int], path: Path, pod_ip: str, hosts_file: Path) 
     """This node's entry and its address."""
     hosts = _read_hosts(hosts_file)
     addresses = {node: hosts.get(node) or _resolve(node) for node in nodes}
-    local = [(node, at) for node in nodes for at in addresses[node] if _can_bind(at)]
+    local = [(node, at) for node in nodes for at in addresses[node] if can_bind(at)]
     # All of 127.0.0.0/8 can be bound, and so can any address under ip_nonlocal_bind.
     found = dict(
         [entry for entry in local if entry[1] == pod_ip]
@@ -100,7 +100,7 @@ def _datagram_socket(address: str) -> socket.socket:
     return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
 
 
-def _can_bind(address: str) -> bool:
+def can_bind(address: str) -> bool:
     with contextlib.suppress(OSError), _datagram_socket(address) as probe:
         probe.bind((address, 0))
         return True

@@ -73,6 +73,10 @@ class FilePeers:
         except ImexdError as error:
             self._refuse(error.problem, withdrawn=_is_withdrawn(self._path))
             return
+        held = self.view.roster
+        unchanged = held and (held.clique, held.nodes) == (roster.clique, roster.nodes)
+        if held and unchanged and nodes_file.can_bind(held.me.address):
+            roster = held  # a name that resolves otherwise now has not moved a running IMEX
         if signature(str(self._path)) == self._last_seen:
             self.view, self._retry_at = View(roster, given_signature=self._last_seen), None
             self._changed(self.view)

@@ -232,7 +232,11 @@ def _as_member(
         nodes = tuple(slot_name(me.prefix, slot) for slot in range(me.slots))
     peers = tuple(member for member in members if member is not myself)
     roster = Roster(me.candidate.clique, claim.addressing, nodes, myself, peers, claim.since)
-    return Plan(View(roster, warnings=warnings), write)
+    present = {pod.node for pod in census.live}
+    missed = tuple(
+        Member(at.slot, at.holder, at.address) for at in absent if at.holder not in present
+    )
+    return Plan(View(roster, warnings=warnings, absent=missed), write)
 
 
 def _still_serves(held: Roster, members: list[Member]) -> bool:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -59,6 +60,13 @@ def test_a_half_written_file_is_not_read_even_by_a_new_supervisor(scene):
     scene.write(FIRST)
     assert [view.roster for view in scene.views] == [roster]
     assert scene.write(SECOND).roster.nodes == ("127.5.0.1", "127.5.0.3")
+
+
+def test_a_name_that_resolves_otherwise_does_not_move_an_adopted_imex(scene):
+    roster = scene.views[-1].roster
+    moved = dataclasses.replace(roster, me=roster.me._replace(address="127.5.0.9"))
+    scene.start(adopted=moved)
+    assert scene.write(FIRST).roster == moved
 
 
 def test_an_adopted_roster_outlives_a_missing_file(scene):

@@ -158,9 +158,12 @@ def test_members_follow_once_a_peer_runs_without_a_forgotten_nodes_line():
     for node in (absent, replaced):
         rack.kill(node)
         rack.api.delete("pods", node.name)
+    rack.run(1)
+    assert [member.node for member in stays.views[-1].absent] == ["b", "c"]
     rack.give_lease(1, "")
     successor = Node(rack, "c", 2, replaced.address)
     rack.assert_no_restart()
+    assert stays.views[-1].absent == ()
 
     successor.serve()
     rack.run(5)

@@ -3,21 +3,19 @@
 import contextlib
 import json
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
-import anyio
 import anyio.abc
 import h11
 
 from imexd import probe
 from imexd.problem import ImexdError
-from imexd.report import metrics
+from imexd.report import clients, metrics
+from imexd.status import gate
 from imexd.status.model import Verdicts, summary
 
 PROBE_ROUTES = {"/readyz": "readiness", "/healthz": "liveness", "/startupz": "startup"}
-ROUTES = (*PROBE_ROUTES, "/status", "/metrics")
-CLIENT_DEADLINE = 5
-MOST_CLIENTS = 128
+ROUTES = (*PROBE_ROUTES, "/status", "/metrics", gate.ROUTE)
 _TEXT = "text/plain; charset=utf-8"
 
 
@@ -36,31 +34,19 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server:
     def __init__(
-        self, latest: Callable[[], Verdicts | None], api_errors: Mapping[str, int]
+        self,
+        latest: Callable[[], Verdicts | None],
+        api_errors: Mapping[str, int],
+        ask_gate: Callable[[str], Awaitable[bytes]],
     ) -> None:
-        self._latest, self._api_errors = latest, api_errors
-        self._clients: list[anyio.CancelScope] = []
+        self._latest, self._api_errors, self._ask_gate = latest, api_errors, ask_gate
 
     async def serve(self, listening: socket.socket) -> None:
-        listener = await anyio.abc.SocketListener.from_socket(listening)
-        async with listener, anyio.create_task_group() as tasks:
-            while True:
-                try:
-                    tasks.start_soon(self._serve_client, await listener.accept())
-                except OSError:  # out of descriptors, or the client is already gone
-                    await anyio.sleep(0.1)
+        await clients.serve(listening, self._serve_client)
 
     async def _serve_client(self, stream: anyio.abc.SocketStream) -> None:
-        # The oldest makes room, so idle clients cannot lock the kubelet's probe out.
-        if len(self._clients) >= MOST_CLIENTS:
-            self._clients.pop(0).cancel()
-        broken = h11.ProtocolError, anyio.EndOfStream, anyio.BrokenResourceError, OSError
-        with anyio.move_on_after(CLIENT_DEADLINE) as scope, contextlib.suppress(*broken):
-            self._clients.append(scope)
-            async with stream:
-                await self._exchange(stream)
-        with contextlib.suppress(ValueError):
-            self._clients.remove(scope)
+        with contextlib.suppress(h11.ProtocolError):
+            await self._exchange(stream)
 
     async def _exchange(self, stream: anyio.abc.SocketStream) -> None:
         connection = h11.Connection(h11.SERVER, max_incomplete_event_size=16384)
@@ -68,13 +54,14 @@ class Server:
             connection.receive_data(await stream.receive(4096))
         if not isinstance(request, h11.Request):
             return
-        code, kind, body = self._respond(request.method, request.target.decode().partition("?")[0])
+        path, _, query = request.target.decode().partition("?")
+        code, kind, body = await self._respond(request.method, path, query)
         headers = {"Content-Type": kind, "Content-Length": str(len(body)), "Connection": "close"}
         headers |= {"Allow": "GET, HEAD"} if code == 405 else {}
         head = connection.send(h11.Response(status_code=code, headers=list(headers.items())))
         await stream.send(head + (b"" if request.method == b"HEAD" else body))
 
-    def _respond(self, method: bytes, path: str) -> tuple[int, str, bytes]:
+    async def _respond(self, method: bytes, path: str, query: str) -> tuple[int, str, bytes]:
         if method not in (b"GET", b"HEAD"):
             return 405, _TEXT, b"imexd's endpoints are read-only\n"
         if not (latest := self._latest()):
@@ -87,9 +74,7 @@ class Server:
         if path == "/status":
             return 200, "application/json", json.dumps(status).encode()
         if path == "/metrics":
-            return (
-                200,
-                metrics.CONTENT_TYPE,
-                metrics.render(status, self._api_errors),
-            )
+            return 200, metrics.CONTENT_TYPE, metrics.render(status, self._api_errors)
+        if path == gate.ROUTE:
+            return 200, "application/json", await self._ask_gate(query.removeprefix("age="))
         return 404, _TEXT, f"try {', '.join(ROUTES)}\n".encode()

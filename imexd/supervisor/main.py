@@ -4,7 +4,8 @@ import gc
 import itertools
 import signal
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 
 import anyio
 import structlog
@@ -16,8 +17,10 @@ from imexd.process.children import open_children
 from imexd.process.spawn import Child
 from imexd.runtime import Runtime
 from imexd.settings import Settings
+from imexd.status.gate import SOCKET_FILE
 from imexd.supervisor.effects.holder import HolderLink
 from imexd.supervisor.effects.machine import Machine
+from imexd.supervisor.gate import Gate
 from imexd.supervisor.loop import Supervisor, World
 from imexd.supervisor.policy import events
 from imexd.supervisor.policy.decide import Action
@@ -82,6 +85,7 @@ async def _supervise(
     world = World(Runtime(), link, Machine(settings), ask, wakeup.set)
     supervisor = Supervisor(settings, config, world, link.opened_at)
     holder = HolderWatch(link, supervisor.state, supervisor.post)
+    gate = Gate(supervisor)
     with anyio.open_signal_receiver(*_DETACH_SIGNALS) as signals:
         async with (
             open_children(*filter(None, [early_smi])) as children,
@@ -91,25 +95,35 @@ async def _supervise(
             tasks.start_soon(detach_on, signals)
             tasks.start_soon(follow_holder)
             tasks.start_soon(_collect_garbage)
+            serve = partial(gate.serve_socket, settings.state_dir / SOCKET_FILE)
+            tasks.start_soon(_keep_serving, supervisor, "gate", "serving `imexd wait`", serve)
             if settings.http:
-                tasks.start_soon(_serve_http, supervisor, *settings.http)
+                serve = partial(_serve_http, supervisor, gate, *settings.http)
+                tasks.start_soon(_keep_serving, supervisor, "http", "serving HTTP", serve)
             while (wake_at := supervisor.turn()) is not None:
+                gate.turned()
                 await wakeup.wait(wake_at - time.monotonic())
             tasks.cancel_scope.cancel()
     return supervisor
 
 
-async def _serve_http(supervisor: Supervisor, host: str, port: int) -> None:
+async def _serve_http(supervisor: Supervisor, gate: Gate, host: str, port: int) -> None:
     from imexd.report import http
 
-    server = http.Server(lambda: supervisor.reports.latest, supervisor.api_errors)
+    server = http.Server(lambda: supervisor.reports.latest, supervisor.api_errors, gate.answer)
+    listening = http.listen(host, port)
+    supervisor.post(events.Troubled("http", ()))
+    await server.serve(listening)
+
+
+async def _keep_serving(
+    supervisor: Supervisor, part: str, job: str, serve: Callable[[], Awaitable[None]]
+) -> None:
     for attempt in itertools.count():
         try:
-            listening = http.listen(host, port)
-            supervisor.post(events.Troubled("http", ()))
-            await server.serve(listening)
+            await serve()
         except Exception as error:
-            supervisor.post(events.Troubled("http", (unexpected("serving HTTP", error),)))
+            supervisor.post(events.Troubled(part, (unexpected(job, error),)))
         await anyio.sleep(doubling(0.1, 5, attempt))
 
 

@@ -1,0 +1,89 @@
+"""`imexd wait`."""
+
+import argparse
+import contextlib
+import json
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+
+from imexd import settings
+from imexd.cli.defaults import with_unit_defaults
+from imexd.problem import ImexdError, SettingError
+from imexd.status import waiting
+from imexd.text import counted, decode, listed, one_line
+
+_URL = re.compile(
+    r"(?:(?P<scheme>https?)://)?"
+    # An IPv6 address may lack its brackets, as in http://$(HOST_IP):9410.
+    r"(?:\[(?P<bracketed>[\w:.%]+)\]|(?P<host>[\w.-]+|\w*:\w*:[\w:.]+?))"
+    r"(?::(?P<port>\d{1,5}))?(?P<path>/[\w/.:~%-]*)?",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+def names_in(lists: list[str]) -> list[str]:
+    # As in --nodes "$(cat hosts)".
+    text = decode("\n".join(lists).encode(errors="replace"))
+    names = list(dict.fromkeys(re.findall(r"[^\s,]+", re.sub("#.*", "", text))))
+    if lists and not names:  # an unset variable must not turn into every member
+        raise SettingError("--nodes names no node", "leave it out to wait for every member")
+    if len(names) > settings.MAX_SLOTS:
+        cause = f"--nodes is past the limit of {settings.MAX_SLOTS} nodes"
+        raise SettingError(cause, "name only the nodes of one clique")
+    for name in names:
+        if not re.fullmatch(r"[\w.:-]{1,254}", name, re.ASCII):
+            fix = "give names or addresses; `scontrol show hostnames` expands a Slurm list"
+            raise SettingError(f"--nodes has {one_line(name, 80)!r}", fix)
+    return names
+
+
+def endpoint_of(url: str) -> tuple[str, int, str, bool]:
+    """Host, port, path and whether it takes TLS."""
+    match = _URL.fullmatch(url.strip())
+    if not match or int(match["port"] or 1) not in range(1, 65536):
+        raise SettingError(f"--url is {one_line(url, 80)!r}", "write it as http://HOST:PORT")
+    tls = (match["scheme"] or "").lower() == "https"
+    path = re.sub(r"(/(links|status|readyz))?/*$", "", match["path"] or "")
+    return match["bracketed"] or match["host"], int(match["port"] or (80, 443)[tls]), path, tls
+
+
+def _whom_to_ask(url: str | None, environ: Mapping[str, str]) -> waiting.Ask:
+    if url is not None:
+        host, port, path, tls = endpoint_of(url)
+        return waiting.remote(host, port, path, tls=tls)
+    with contextlib.suppress(ImexdError):  # a job's user may not be allowed to read them
+        environ = with_unit_defaults(environ)
+    folder = {"IMEXD_STATE_DIR": environ.get("IMEXD_STATE_DIR", "")}
+    return waiting.local(settings.load(folder).state_dir)
+
+
+def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
+    began = waiting.start_of_process()
+    names, ask = names_in(options.nodes or []), _whom_to_ask(options.url, environ)
+    looks = waiting.verdicts(partial(waiting.look, ask, names), began, began + options.timeout)
+    (verdict,) = deque(looks, maxlen=1)
+    waited = round(time.monotonic() - began, 2)
+    if options.json:
+        document = {
+            "passed": verdict.passed,
+            "waited": waited,
+            "problem": verdict.problem and verdict.problem.as_json(),
+            "linked": verdict.linked,
+            "missing": [{"node": name, **why.as_json()} for name, why in verdict.missing.items()],
+        }
+        print(json.dumps(document, indent=2))
+    elif verdict.passed:
+        linked = one_line(listed(list(verdict.linked)), 900)
+        print(f"ready, and linked to {linked}" if linked else "ready, with no link to wait for")
+    else:
+        what = f"no link to {counted(len(verdict.missing), 'node')}"
+        print(
+            f"imexd: after {waited:.0f} s, {what if verdict.missing else 'not ready'}",
+            file=sys.stderr,
+        )
+        print("\n".join(verdict.faults()), file=sys.stderr)
+    return 0 if verdict.passed else 1

@@ -4,7 +4,9 @@ import os
 import time
 from pathlib import Path
 
+from imexd.sim.knobs import read
 from imexd.sim.node import wait_for
+from tests.support.container import ContainedNode
 from tests.support.waiting import stat_fields
 
 
@@ -50,3 +52,29 @@ def still_runs(entry):
         return False
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
     return fields[0] != "Z" and time.monotonic() - age <= entry.at
+
+
+def children(pid):
+    """Of any of its threads."""
+    pids = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        pids += map(int, read(str(listing)).split())
+    return pids
+
+
+def supervisor_pid(node):
+    """The holder's child that runs the same command line, or None between two of them."""
+    holder = node.main_pid() if isinstance(node, ContainedNode) else node.process.pid
+    last_word = read(f"/proc/{holder}/cmdline").split("\0")[-2:]
+    same = (
+        pid
+        for pid in children(holder)
+        if read(f"/proc/{pid}/cmdline").split("\0")[-2:] == last_word
+    )
+    return next(same, None)
+
+
+def memory_mib(pid, name):
+    """A line of smaps_rollup, such as Rss or Anonymous."""
+    text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return int(text.partition(f"\n{name}:")[2].split()[0]) / 1024

@@ -1,82 +1,161 @@
-"""`make bench`: print the figures of docs/performance.md."""
+"""`make bench`: print the figures of docs/performance.md, in about six minutes."""
 
 import argparse
 import compileall
 import contextlib
-import itertools
 import os
 import platform
 import sys
 import tempfile
+import time
+import traceback
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
 from tabulate import tabulate
 
-from benchmarks import floors, scale
-from benchmarks.contenders import contenders
-from benchmarks.healing import RackRun, without_a_cluster
+from benchmarks.contenders import compile_stand_in, contenders
+from benchmarks.rack_run import RackRun
+from benchmarks.survival import kill_supervisors
 from tests.support.cluster import Cluster
-from tests.support.nodes import Fleet
 from tests.support.tools import ROOT
 
-ON_A_RACK = ("idle", "probe", "kill", "hang", "replace")
-PARTS = ("floors", "form", *ON_A_RACK, "scale")
+PARTS = ("idle", "probe", "crash", "replace", "hang", "survive")
+ROWS = {
+    "start": "A rack starts, until files are right and IMEX runs, s",
+    "replace": "A pod replaced, until all files are right, ms",
+    "requests": "API requests to form a rack",
+    "conflicts": "Conflicts among them",
+    "idle requests": "API requests of an idle rack, a minute",
+    "memory": "Memory, with the holder and shared pages once, MiB",
+    "holder memory": "The holder's own RSS, MiB",
+    "idle": "Idle CPU with child calls, millicores",
+    "idle calls": "The calls' part",
+    "holder idle": "The holder's part",
+    "probe": "CPU for one probe, ms",
+    "probes": "Probes at the shipped periods, millicores",
+    "crash": "IMEX killed, until it is started again, ms",
+    "hang unready": "IMEX hung, until not ready, s",
+    "hang": "IMEX hung, until it is replaced, s",
+    "up ready": "{kills} SIGKILLs of the supervisor: slowest time to ready, s",
+    "up starts": "Starts of IMEX meanwhile",
+    "up peers": "Peers that rewrote their hosts file",
+    "down ready": "The same with the API server down: slowest time to ready, s",
+    "down starts": "Starts of IMEX meanwhile",
+}
+# A new rack's first reports would slow the start of the next.
+BETWEEN_RACKS = 5
+# Longer than a report may wait, so that the last status patch of a formation is counted.
+SETTLE = 20
 
 
-def show(columns):
-    def cell(value):
-        return (
-            f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-            if isinstance(value, float)
-            else value
-        )
+class Bench:
+    def __init__(self, cluster, options):
+        self.cluster, self.options = cluster, options
+        self.stand_in = compile_stand_in(cluster.folder)
+        self.contenders = list(contenders(options.peer, under_driver=options.under_driver))
+        self.figures = {contender.name: defaultdict(list) for contender in self.contenders}
+        self.failed = False
 
-    names = dict.fromkeys(name for figures in columns.values() for name in figures)
-    rows = [[name, *(cell(figures.get(name)) for figures in columns.values())] for name in names]
-    print(
-        tabulate(rows, ["", *columns], "github", disable_numparse=True, missingval="-") + "\n",
-        flush=True,
+    def take(self, run, measure, *arguments, prefix=""):
+        """One measurement that fails costs only its own rows."""
+        try:
+            found = measure(run, *arguments)
+        except Exception:
+            traceback.print_exc()
+            self.failed = True
+            return
+        print(f"{time.strftime('%T')} {run.contender.name}: {prefix}{found}", file=sys.stderr)
+        for name, value in found.items():
+            self.figures[run.contender.name][prefix + name] += [] if value is None else [value]
+
+    def form(self, stack, number):
+        runs = []
+        for contender in self.contenders:
+            folder = self.cluster.folder / f"{number}-{len(runs)}"
+            run = RackRun(contender, self.cluster, folder, self.stand_in, self.options.nodes)
+            runs.append(stack.enter_context(contextlib.closing(run)))
+        for run in runs:
+            self.take(run, RackRun.form)
+            time.sleep(SETTLE if run is runs[-1] else BETWEEN_RACKS)
+        for run in runs:
+            self.take(run, RackRun.requests)
+        return runs
+
+    def measure(self, runs):
+        options, only = self.options, self.options.only
+        if "idle" in only:  # CPU time, so the racks can idle side by side
+            with ThreadPoolExecutor() as pool:
+                for run in runs:
+                    pool.submit(self.take, run, RackRun.idle, options.idle)
+        for run in runs:
+            self.take(run, RackRun.memory)
+        for part, count in ("probe", 50), ("crash", options.tries), ("replace", options.tries):
+            for run in runs if part in only else ():
+                self.take(run, getattr(RackRun, part), count)
+        with ThreadPoolExecutor() as pool:  # a hang is mostly a wait, and on another node
+            for run in runs if "hang" in only else ():
+                pool.submit(self.take, run, RackRun.hang)
+            if "survive" in only:
+                self.take(runs[0], kill_supervisors, options.kills, prefix="up ")
+        if "survive" in only:
+            self.cluster.stop("kube-apiserver")
+            self.take(runs[0], kill_supervisors, options.kills, prefix="down ")
+
+    def run(self):
+        for number in range(self.options.runs):
+            with contextlib.ExitStack() as stack:
+                runs = self.form(stack, number)
+                if number == self.options.runs - 1:
+                    self.measure(runs)
+
+    def table(self):
+        heads, rows = ["", *self.figures, *["imexd / Go"] * bool(self.options.peer)], []
+        for name, title in ROWS.items():
+            found = [figures[name] for figures in self.figures.values()]
+            values = [median(each) if each[1:] else next(iter(each), "") for each in found]
+            if self.options.peer:
+                comparable = all(isinstance(v, int | float) and v for v in (values[0], values[-1]))
+                values.append(values[0] / values[-1] if comparable else "")
+            if any(found):
+                rows.append([title.format(kills=self.options.kills), *map(cell, values)])
+        return tabulate(rows, heads, "github", disable_numparse=True)
+
+
+def cell(value):
+    return (
+        f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
+        if isinstance(value, float)
+        else value
     )
-
-
-def compete(contender, cluster, folders, options):
-    print(f"measuring {contender.name}", file=sys.stderr)
-    formations, figures = [], {}
-    for number in range(options.runs):
-        run = RackRun(contender, cluster, next(folders), trays=not options.no_trays)
-        with contextlib.closing(run):
-            formations.append(run.form())
-            for part in ON_A_RACK if number == options.runs - 1 else ():
-                figures |= getattr(run, part)() if part in options.only else {}
-        print(f"  {formations[-1] | figures}", file=sys.stderr)
-    return {name: median(each[name] for each in formations) for name in formations[0]} | figures
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--peer", help="the path of NVIDIA's compute-domain-daemon, to compare with"
-    )
-    parser.add_argument("--runs", type=int, default=3, help="racks to form for each supervisor")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--no-trays", action="store_true", help="nvidia-smi gives no tray index")
+    add = parser.add_argument
+    add("--peer", default=os.environ.get("GO_DAEMON"), help="NVIDIA's compute-domain-daemon")
+    add("--under-driver", action="store_true", help="also run imexd as NVIDIA's driver would")
+    add("--only", nargs="*", choices=PARTS, default=PARTS, help="what follows the racks' start")
+    add("--nodes", type=int, default=18, choices=range(3, 19), metavar="3..18")
+    add("--runs", type=int, default=3, help="racks to form for each supervisor")
+    add("--idle", type=float, default=60, help="seconds; nvidia-smi runs once in 60")
+    add("--tries", type=int, default=7, help="crashes, and replaced pods")
+    add("--kills", type=int, default=100, help="of the supervisor")
     options = parser.parse_args()
+    if options.peer and not os.access(options.peer, os.X_OK):
+        parser.error(f"{options.peer} is no program. Fix: give the path of compute-domain-daemon")
     compileall.compile_dir(ROOT / "imexd", quiet=1)  # as in the image
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
-    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
-        folders = (Path(temporary, str(number)) for number in itertools.count())
-        cluster = stack.enter_context(Cluster(Path(temporary)))
-        fleet = stack.enter_context(contextlib.closing(Fleet(next(folders))))
-        if "floors" in options.only:
-            figures = floors.floors(cluster, fleet, options.runs) | without_a_cluster(fleet)
-            show({"measured": figures})
-        if set(options.only) & {"form", *ON_A_RACK}:
-            show({c.name: compete(c, cluster, folders, options) for c in contenders(options.peer)})
-        if "scale" in options.only:
-            columns, singles = scale.measure(cluster, fleet)
-            show(columns)
-            show({"measured": singles})
+    machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+    print(f"{options.nodes} nodes; {machine}; load {os.getloadavg()[0]:.1f} before\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
+        bench = Bench(cluster, options)
+        try:
+            bench.run()
+        finally:
+            print(bench.table(), flush=True)
+    sys.exit(bench.failed)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,23 @@
 """The supervisors to compare. Each runs in the same kind of container, with in-cluster access."""
 
+import os
 import shutil
+import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
-from imexd.peers.model import NOWHERE
+import yaml
+
+from imexd.nvidia import tools
+from imexd.sim import nvidia_smi
+from imexd.sim.knobs import DEFAULTS
 from tests.support.container import ContainedNode
 from tests.support.driver import CHECK, RUN, DriverRack
 from tests.support.rack import PodRack
+from tests.support.tools import MANIFESTS
+
+# Of liveness and readiness, in the pod template of NVIDIA's driver.
+DRIVER_PERIODS = 60, 10
 
 
 class ContainedPodRack(PodRack):
@@ -24,28 +35,50 @@ class ContainedPodRack(PodRack):
         return node
 
 
-class Contender:
-    def __init__(self, name, rack, run, probe, binary=None):
-        self.name, self.rack, self.run, self.probe, self.binary = name, rack, run, probe, binary
+class Contender(NamedTuple):
+    name: str
+    rack: type
+    run: tuple[str, ...]
+    probes: list[tuple[tuple[str, ...], int]]  # command and period
+    binary: Path | None = None  # if it is not imexd
 
-    def add(self, rack, **knobs):
-        node = rack.add(**{"start_delay": 1, **knobs})
+    def add(self, rack, stand_in):
+        node = rack.add()
         node.own_pids = False
         if self.binary:
             node.mounts[self.run[0]] = self.binary
+        for name in (tools.SMI, tools.IMEX, tools.CTL):
+            (node.machine.bin / name).unlink()
+            os.link(stand_in, node.machine.bin / name)
+        facts = (DEFAULTS[knob] for knob in ("smi", "clique", "version", "tray"))
+        node.machine.replay(nvidia_smi.report(tools.SMI_QUERY, *facts, padded=True).encode())
         return node
 
 
-def contenders(peer):
-    yield Contender("imexd, pods", ContainedPodRack, ("imexd", "run"), ("imexd", "probe"))
-    yield Contender("imexd, clique", DriverRack, RUN, CHECK)
+def compile_stand_in(folder):
+    source = Path(__file__).with_name("stand_in.c")
+    subprocess.run(["cc", "-O2", "-o", binary := folder / "stand-in", source], check=True)
+    return binary
+
+
+def shipped_probes():
+    """Those that go on for the pod's whole life."""
+    pod = yaml.safe_load((MANIFESTS / "base/daemonset.yaml").read_text())["spec"]["template"][
+        "spec"
+    ]
+    return [
+        (tuple(container[kind]["exec"]["command"]), container[kind]["periodSeconds"])
+        for container in pod["containers"] + pod.get("initContainers", [])
+        for kind in ("readinessProbe", "livenessProbe")
+        if kind in container
+    ]
+
+
+def contenders(peer, *, under_driver):
+    yield Contender("imexd", ContainedPodRack, ("imexd", "run"), shipped_probes())
+    if under_driver:
+        probes = [(CHECK, period) for period in DRIVER_PERIODS]
+        yield Contender("imexd under NVIDIA's driver", DriverRack, RUN, probes)
     if peer:
-        run, check = ("/peer", *RUN[1:]), ("/peer", *CHECK[1:])
-        yield Contender("Go daemon", DriverRack, run, check, Path(peer).absolute())
-
-
-def files_are_right(nodes):
-    wanted = {node.address for node in nodes}
-    return all(
-        {at for name, at in node.lines if at not in (name, NOWHERE)} == wanted for node in nodes
-    )
+        probes = [(("/peer", *CHECK[1:]), period) for period in DRIVER_PERIODS]
+        yield Contender("Go daemon", DriverRack, ("/peer", *RUN[1:]), probes, Path(peer).absolute())

@@ -1,6 +1,7 @@
 """Read a process's cost from /proc, and files' times from their inodes."""
 
 import os
+import struct
 import time
 from pathlib import Path
 
@@ -9,10 +10,12 @@ from imexd.sim.node import wait_for
 from tests.support.container import ContainedNode
 from tests.support.waiting import stat_fields
 
+_PRESENT_FILE_PAGE = 1 << 63 | 1 << 61  # in /proc/PID/pagemap
 
-def wait(condition, within=120):
+
+def wait(condition, within=120, poll=0.2):
     """Seldom, so as not to take CPU from what is measured. Times come from stamps instead."""
-    if not (value := wait_for(condition, within, poll=0.2)):
+    if not (value := wait_for(condition, within, poll)):
         raise TimeoutError(f"{condition.__code__.co_filename}:{condition.__code__.co_firstlineno}")
     return value
 
@@ -78,3 +81,21 @@ def memory_mib(pid, name):
     """A line of smaps_rollup, such as Rss or Anonymous."""
     text = Path(f"/proc/{pid}/smaps_rollup").read_text()
     return int(text.partition(f"\n{name}:")[2].split()[0]) / 1024
+
+
+def resident_mib(pids):
+    """The RSS of several processes, with a page of a file counted once however many map it."""
+    page, file_pages = os.sysconf("SC_PAGESIZE"), set()
+    for pid in pids:
+        with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
+            for line in read(f"/proc/{pid}/maps").splitlines():
+                span, _, offset, device, inode = line.split()[:5]
+                first, end = (int(address, 16) // page for address in span.split("-"))
+                if inode != "0":
+                    entries = os.pread(pagemap.fileno(), 8 * (end - first), 8 * first)
+                    file_pages |= {
+                        (device, inode, int(offset, 16) // page + number)
+                        for number, (bits,) in enumerate(struct.iter_unpack("Q", entries))
+                        if bits & _PRESENT_FILE_PAGE == _PRESENT_FILE_PAGE
+                    }
+    return len(file_pages) * page / 2**20 + sum(memory_mib(pid, "Anonymous") for pid in pids)

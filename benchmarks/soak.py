@@ -187,8 +187,10 @@ class Soak:
         return ""
 
     def run(self, seconds, faults):
-        for job, pause in (self.watch, 0.3), (self.growth.sample, SAMPLE_EVERY):
-            threading.Thread(target=self.keep, args=(job, pause), daemon=True).start()
+        jobs = (self.watch, 0.3), (self.growth.sample, SAMPLE_EVERY)
+        threads = [threading.Thread(target=self.keep, args=job, daemon=True) for job in jobs]
+        for thread in threads:
+            thread.start()
         began = time.monotonic()
         while (time.monotonic() < began + seconds) if seconds else (self.played.total() < faults):
             try:
@@ -197,6 +199,8 @@ class Soak:
                 self.violated("the round could not be played", repr(error))
                 time.sleep(10)
         self.finished.set()
+        for thread in threads:
+            thread.join()
         print(f"\n{len(self.nodes)} nodes, {(time.monotonic() - began) / 60:.1f} minutes")
         print(f"faults: {self.played.total()} {dict(self.played.most_common())}\n")
         for name in self.growth.report():

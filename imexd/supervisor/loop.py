@@ -30,7 +30,7 @@ from imexd.supervisor.effects.machine import Machine
 from imexd.supervisor.effects.narrator import Narrator
 from imexd.supervisor.effects.reports import Reports
 from imexd.supervisor.policy import describe, events, memory
-from imexd.supervisor.policy.apply import apply
+from imexd.supervisor.policy.apply import apply, is_routine
 from imexd.supervisor.policy.decide import Action, Decision, decide, questions
 from imexd.supervisor.policy.events import Event, Question
 from imexd.supervisor.policy.state import State
@@ -87,6 +87,8 @@ class Supervisor:
         self.decision: Decision | None = None
         self._has_fabric: bool | None = None
         self._joined: Candidate | None = None
+        self._has_news = True
+        self._reported: tuple[object, ...] = ()
         self._beat_at, self._turn_at = 0.0, math.inf
 
     def post(self, event: Event) -> None:
@@ -114,7 +116,9 @@ class Supervisor:
                 wake_at = min(wake_at, now + self._settings.ctl_timeout)
             else:
                 wake_at = min(wake_at, at)
-        self._report(decision, now)
+        if self._has_news or self._outlook(decision, now) != self._reported:
+            self._report(decision, now)
+            self._has_news, self._reported = False, self._outlook(decision, now)
         self.decision, self._turn_at = decision, wake_at
         return None if decision.action else wake_at
 
@@ -142,9 +146,15 @@ class Supervisor:
         return state
 
     def _apply(self, event: Event, now: float) -> None:
-        if not isinstance(event, events.Woke | events.Reported):
+        if not is_routine(self.state, event):
+            self._has_news = True
             log.debug("event", what=event)
         apply(self.state, event, self._settings, now)
+
+    def _outlook(self, decision: Decision, now: float) -> tuple[object, ...]:
+        """All that a report holds and that time alone can change."""
+        timed = describe.is_catching_up, describe.is_steadily_usable
+        return decision.phase, decision.reason, decision.check, *(f(self.state, now) for f in timed)
 
     def _beat(self, now: float) -> None:
         self._beat_at = now + BEAT
@@ -215,7 +225,12 @@ class Supervisor:
         if not catching_up:
             unsettled, terms = (run.links.unsettled, run.launch.terms) if run else (set(), {})
             self._source.set_serving(decision.check)
-            self._publisher.publish(published.from_status(status, unsettled, terms, usable=usable))
+            absent, name = state.view.absent, self._settings.domain_name
+            self._publisher.publish(
+                published.from_status(
+                    status, unsettled, terms, usable=usable, absent=absent, domain_name=name
+                )
+            )
             self._publisher.set_usable(describe.is_steadily_usable(state, now))
 
     def _wanted_files(self) -> Wanted:

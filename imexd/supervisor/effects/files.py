@@ -68,6 +68,7 @@ class FileKeeper:
         self._known: dict[str, tuple[object, str]] = {}
         self._problems: dict[str, list[Problem]] = {}
         self._told: dict[str, events.Event] = {}
+        self._compared: object = None
         self._devices_at = 0.0
         self._busy_since: float | None = None
         self._worker = runtime.worker(_JOB, self._pass, self._crashed, self._remember)
@@ -136,17 +137,14 @@ class FileKeeper:
 
     def _check(self) -> None:
         running = self._wanted.running
-        self._problems |= {"hosts": [], "files": [], "drift": []}
+        self._problems |= {"hosts": [], "files": []}
         if running:
             self._check_running(running)
         if self._devices_at <= self._runtime.now():
             self._keep_devices()
         self._reload_config(force=False)
-        if running and self._config:
-            today = launches.plan(
-                self._config, running.roster, self._settings, skip_recovery=running.skips_recovery
-            )
-            self._problems["drift"] = list(filter(None, [launches.drift(running.launch, today)]))
+        if (running, self._config) != self._compared:
+            self._compared, self._problems["drift"] = (running, self._config), self._drift(running)
         self._remember()
         self._tell(events.Troubled("files", tuple(p for ps in self._problems.values() for p in ps)))
 
@@ -161,6 +159,14 @@ class FileKeeper:
                 launch.files | (launch.shared_files if running.answers else {})
             ).items():
                 self._keep_file(path, text)
+
+    def _drift(self, running: Running | None) -> list[Problem]:
+        if not running or not self._config:
+            return []
+        today = launches.plan(
+            self._config, running.roster, self._settings, skip_recovery=running.skips_recovery
+        )
+        return list(filter(None, [launches.drift(running.launch, today)]))
 
     def _remember(self) -> None:
         _, place, history = self._wanted
@@ -179,6 +185,7 @@ class FileKeeper:
         path = str(self._settings.config or imex_config.DEFAULT_PATH)
         signature = self._machine.signature(path)
         if force or self._known.get(path) != (None, signature):
+            self._known.pop(path, None)
             with self._chore("config"):
                 self._config = self._machine.load_config()
                 self._problems["config"] = list(self._config.warnings)

@@ -28,6 +28,13 @@ def apply(state: State, event: Event, settings: Settings, now: float) -> None:
     _HANDLERS[type(event)](state, event, settings, now)
 
 
+def is_routine(state: State, event: Event) -> bool:
+    """Whether it leaves all as it was reported, as nearly every event on a healthy node does."""
+    if isinstance(event, events.Answered):
+        return bool(state.run and state.run.answer == event.answer and not state.failure)
+    return isinstance(event, events.Woke | events.Asked | events.Reported)
+
+
 def _ask_by(state: State, question: Question, at: float) -> None:
     state.due[question] = min(at, state.due.get(question, math.inf))
 
@@ -143,7 +150,9 @@ def _links_read(state: State, event: events.LinksRead, _: Settings, now: float) 
 
 def _links_wanted(state: State, _event: events.LinksWanted, _: Settings, now: float) -> None:
     if state.run:
-        _ask_by(state, Question.LINKS, max(now, state.run.links.asked_at + _link_pause(state.run)))
+        _ask_by(
+            state, Question.LINKS, max(now, state.run.links.asked_at + _link_pause(state.run) / 2)
+        )
 
 
 def _prepared(state: State, event: events.Prepared, _settings: Settings, _: float) -> None:

@@ -4,6 +4,7 @@ from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex import version
 from imexd.nvidia.imex.links import Link, reading_of
 from imexd.problem import Problem
+from imexd.status.digest import absence
 from imexd.status.model import FORMAT, Cause, PeerStatus, Phase, Status
 from imexd.supervisor.policy.decide import Decision
 from imexd.supervisor.policy.state import State
@@ -45,7 +46,8 @@ def faults(state: State, decision: Decision, warned: list[Problem]) -> tuple[Pro
     )
     normal = decision.ready or idle or reason.code in ROUTINE
     unseen = reason.code in ("fabric-pending", "too-few-links") and state.time_to_ready is None
-    return tuple(warned) if normal or unseen else (reason, *warned)
+    others = (*warned, *(absence(member.node) for member in state.view.absent))
+    return others if normal or unseen else (reason, *others)
 
 
 def is_usable(state: State, decision: Decision) -> bool:

@@ -5,19 +5,25 @@ import functools
 import json
 import os
 import queue
+import re
 import sys
 import threading
+from pathlib import Path
 
 from imexd.settings import Settings
 
 BACKLOG = 4096  # lines
+LOG_FILE, _COPY_SIZE = "imexd.log", 128 * 1024
+_FROM_IMEX = re.compile(rb"source.{1,16}nvidia-imex")
 _SYSLOG_LEVELS = {"debug": 7, "info": 6, "warning": 4, "error": 3}
 
 
 class Stderr:
     """Writes from a thread, so that a reader who stops reading costs lines and nothing else."""
 
-    def __init__(self) -> None:
+    def __init__(self, copy: Path) -> None:
+        """`copy` keeps imexd's own recent lines, for a bundle."""
+        self._copy = copy
         self._lines: queue.Queue[str | threading.Event] = queue.Queue(BACKLOG)
         self._dropped = 0
         stream = os.fstat(2)
@@ -44,18 +50,30 @@ class Stderr:
             if isinstance(line := self._lines.get(), threading.Event):
                 line.set()
                 continue
-            with contextlib.suppress(OSError):  # a full log disk must stop nothing either
-                os.write(2, f"{line}\n".encode(errors="replace"))
+            data = f"{line}\n".encode(errors="replace")
+            # A full disk must stop nothing either.
+            with contextlib.suppress(OSError):
+                self._keep_copy(data)
+            with contextlib.suppress(OSError):
+                os.write(2, data)
             if self._dropped and self._lines.empty():
                 dropped, self._dropped = self._dropped, 0
                 note = {"event": "the log's reader fell behind", "level": "warning"}
                 self._put("warning", json.dumps({**note, "dropped_lines": dropped}))
 
+    def _keep_copy(self, data: bytes) -> None:
+        if _FROM_IMEX.search(data):  # the holder keeps those, and a flood would push ours out
+            return
+        with open(self._copy, "ab", opener=functools.partial(os.open, mode=0o600)) as file:
+            file.write(data)
+            if file.tell() > _COPY_SIZE:
+                self._copy.replace(f"{self._copy}.1")
+
 
 def configure(settings: Settings) -> Stderr:
     import structlog
 
-    terminal, stderr = sys.stderr.isatty(), Stderr()
+    terminal, stderr = sys.stderr.isatty(), Stderr(settings.state_dir / LOG_FILE)
     console = settings.log_format == "console" or (settings.log_format == "auto" and terminal)
     structlog.configure(
         processors=[

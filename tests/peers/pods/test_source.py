@@ -199,6 +199,7 @@ def test_a_forged_older_claim_unseats_nobody(rack, with_lease):
     rack.add_pod("forger", "10.6.6.6")
     rack.claim("forger", slot=0)
     if with_lease:
+        rack.run(1)
         rack.give_lease(0, "forger")
     rack.assert_no_restart()
     assert [(addresses(n), n.warnings) for n in nodes] == [
@@ -208,6 +209,20 @@ def test_a_forged_older_claim_unseats_nobody(rack, with_lease):
     late = Node(rack, "late", 5, "10.0.0.6")
     rack.run(5)
     assert "10.6.6.6" not in addresses(late)
+
+
+def test_an_older_peer_cannot_be_moved_onto_a_members_slot_by_hand(rack):
+    (older,) = rack.form("a")
+    younger = Node(rack, "b", 1, "10.0.0.2")
+    rack.run(5)
+    younger.serve()
+    rack.kill(older)
+    rack.launched[younger], younger.views[:] = younger.roster, []
+    rack.claim("a", slot=1)
+    rack.run(1)
+    rack.give_lease(1, "a")
+    rack.assert_no_restart()
+    assert addresses(younger) == ["10.0.0.1", "10.0.0.2"]
 
 
 def test_a_majority_on_other_terms_unseats_nobody(rack):

@@ -39,8 +39,11 @@ class RealRack(DomainRack):
         self.token = cluster.token(NAMESPACE, self.account)
         self._numbers = iter(range(100))
         self.domain = self.create_domain(3)
-        path = f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets?labelSelector={DOMAIN_LABEL}"
-        (daemon_set,) = until(lambda: cluster.call("GET", path)["items"])
+        path = f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets"
+        (daemon_set,) = until(
+            lambda: cluster.call("GET", f"{path}?labelSelector={DOMAIN_LABEL}")["items"]
+        )
+        self._status_path = f"{path}/{daemon_set['metadata']['name']}/status"
         (self.container,) = daemon_set["spec"]["template"]["spec"]["containers"]
         self.variables = given(self.container) | {
             "POD_NAMESPACE": NAMESPACE,
@@ -50,10 +53,12 @@ class RealRack(DomainRack):
             "COMPUTE_DOMAIN_NAMESPACE": self.jobs,
         }
 
-    def report_ready(self, node):
-        self.set_status(
-            node.variables["POD_NAME"], conditions=[{"type": "Ready", "status": "True"}]
-        )
+    def report_ready(self, nodes):
+        """v25.8 goes by the DaemonSet's count, and later releases by the rows."""
+        for node in nodes:
+            ready = {"type": "Ready", "status": "True"}
+            self.set_status(node.variables["POD_NAME"], conditions=[ready])
+        self.cluster.call("PATCH", self._status_path, {"status": {"numberReady": len(nodes)}})
 
 
 def start_controller(cluster, fleet, source):
@@ -96,10 +101,9 @@ def test_the_swap_survives_an_upgrade_and_the_controller_sees_a_mixed_domain_rea
         ours.start(RUN)
         plain.start(RUN, CLIQUE_ID="")
         until(lambda: ours.links == {theirs.name: "connected"} and plain.ready)
-        for node in nodes:
-            rack.report_ready(node)
+        rack.report_ready(nodes)
         until(lambda: rack.table().get("status", {}).get("status") == "Ready")
-        assert [row["status"] for row in rack.rows().values()] == ["Ready"] * 3
+        until(lambda: [row["status"] for row in rack.rows().values()] == ["Ready"] * 3)
         assert ours.execute(*CHECK).returncode == ours.execute("imexd", "doctor").returncode == 0
 
         theirs.stop(signal.SIGKILL)  # so that it is the controller that prunes its row

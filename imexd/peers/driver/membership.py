@@ -56,7 +56,7 @@ class RowMembership:
         self._names = nodes_file.SlotNames(settings, domain, earlier)
         self._pods = PodSurvey(api, runtime, settings, pod, labels)
         self._queue = JoinQueue()
-        self._record_at = 0.0
+        self._record_at = self._reread_at = 0.0
         self._table: Table = (
             DomainTable(api, runtime, settings, changed)
             if settings.rows_in_domain
@@ -67,7 +67,7 @@ class RowMembership:
     def step(self, held: Roster | None, *, serving: bool | None) -> Step:
         resource, clique = self._table.resource(), self._candidate.clique
         if absence := self._table.absence(resource):
-            return Step(View(held, absence, (absence,) if held else ()))
+            return self._look_for_table(View(held, absence, (absence,) if held else ()))
         if not held and self._addressing == NAMES and self._candidate.names_work is False:
             return Step(View(wait=names_unsupported("NVIDIA's driver addresses nodes by names")))
         listed = self._table.rows_in(resource, clique)
@@ -119,6 +119,17 @@ class RowMembership:
             self.catch_up()
         return None
 
+    def _look_for_table(self, view: View) -> Step:
+        """A proxy's 404 looks like a deletion, and no watch event would ever correct it."""
+        if (rest := self._reread_at - self._runtime.now()) > 0:
+            return Step(view, look_again_in=rest)
+
+        def reread() -> None:
+            self._reread_at = self._runtime.now() + ROUTINE
+            self.catch_up()
+
+        return Step(view, reread)
+
     def _join(self, resource: Json, seen: Rows) -> Step:
         fabric = bool(self._candidate.clique)
         # Nodes without a fabric need no slot, so any number of them fits.
@@ -154,7 +165,10 @@ class RowMembership:
             status = "Ready" if serving else "NotReady"
         is_ours = field(row, "ipAddress", "") == self._address
         if barred and not is_ours:
-            return Step(view._replace(wait=barred, stale=True))
+            dropped = Problem(
+                "pod-dropped", f"peers no longer count this pod: {barred.cause}", barred.fix
+            )
+            return Step(View(roster, barred, (dropped, *view.warnings[1:]), stale=True))
         if not barred and (
             write := self._row_write(resource, index, status, lines.unrecorded, held)
         ):

@@ -119,7 +119,7 @@ def test_a_row_that_a_second_pod_takes_is_not_fought_over_and_is_taken_back(sour
     other = rack.pod_variables("node", address := rack.fleet.new_address())
     rack.edit_rows(lambda rows: rows[0].update(ipAddress=address))
     sources.settle()
-    assert (old.codes, rack.rows()["node"]["ipAddress"]) == (["pod-overlap"], address)
+    assert (old.codes, rack.rows()["node"]["ipAddress"]) == (["pod-dropped"], address)
 
     rack.call("DELETE", "pods", other["POD_NAME"], {"gracePeriodSeconds": 0})
     eventually(sources, lambda: rack.rows()["node"]["ipAddress"] == old.address)
@@ -134,28 +134,27 @@ def test_a_pod_that_is_deleted_and_still_runs_warns_and_keeps_its_imex(sources, 
     rack.edit_rows(list.clear)
     sources.settle()
 
-    assert (source.restarts, rack.rows()) == (0, {})
+    assert (source.restarts, source.codes, rack.rows()) == (0, ["pod-dropped"], {})
 
 
-def test_one_404_does_not_end_the_upkeep_of_the_row(sources, rack, monkeypatch):
+def test_404s_from_a_proxy_do_not_end_the_upkeep_of_the_row(sources, rack, monkeypatch):
+    def refuse(*_, **__):
+        raise ApiError(404, "api-not-found", "from a proxy", "")
+
     source = sources.join()
-    rack.edit_rows(list.clear)
-    source.membership.catch_up()
+    membership, held = source.membership, source.roster
     with monkeypatch.context() as proxy:
-
-        def refuse(*_, **__):
-            raise ApiError(404, "api-not-found", "from a proxy", "")
-
         proxy.setattr(source.api, "request", refuse)
-        source.membership.catch_up()
-        step = source.membership.step(source.roster, serving=True)
-        assert step.view.roster == source.roster
-        if step.write:
-            with pytest.raises(ApiError):
-                step.write()
-    sources.settle()
+        membership.catch_up()
 
-    assert (rack.indices(), source.codes) == ({source.name: 0}, [])
+    for _ in range(9):  # with no watch event to help
+        step = membership.step(held, serving=False)
+        assert (step.view.roster.me, step.view.roster.nodes) == (held.me, held.nodes)
+        try:
+            (step.write or list)()
+        except ApiError:
+            membership.catch_up()
+    assert (rack.rows()[source.name]["status"], step.view.warnings) == ("NotReady", ())
 
 
 def test_text_in_a_row_stays_text(sources, rack):

@@ -181,7 +181,7 @@ class RowMembership:
     def _lines(self, resource: Json, seen: Rows, held: Roster | None) -> nodes_file.Lines:
         if self._addressing == IPS:
             return nodes_file.addresses(resource, seen, held, self._address)
-        return self._names.lines(resource, held, self._pods.digests())
+        return self._names.lines(resource, held, self._pods.digests)
 
     def _roster(self, seen: Rows, index: int, nodes: tuple[str, ...], since: float) -> Roster:
         me = Member(index, self._node, self._address)

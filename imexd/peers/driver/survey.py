@@ -5,17 +5,18 @@ the server more.
 """
 
 import functools
+import json
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import from_cache, version_of, with_labels
 from imexd.peers.membership import Step
 from imexd.peers.model import CLIQUE_LABEL, Roster, View
 from imexd.peers.own_pod import OwnPod
-from imexd.peers.pods.objects import SLOT_ANNOTATION, Claim, Pod, annotation, parse_pod
+from imexd.peers.pods.objects import FORMAT, SLOT_ANNOTATION, Claim, Pod, annotation, parse_pod
 from imexd.problem import Problem
-from imexd.records import Json, field
+from imexd.records import Json, compact, field, versioned
 from imexd.runtime import Runtime
 from imexd.settings import Settings
 
@@ -31,7 +32,8 @@ class PodSurvey:
         self._pod, self._labels, self._ticket = pod, labels, pod.version
         self._own: Json | None = pod.latest  # None: it is gone
         self._siblings: list[Json] = []  # this domain's other pods on this node
-        self._members: list[Pod] = []  # the clique's pods on other nodes
+        self.digests: list[str] = []  # of the nodes files that the other members say they run
+        self._members: list[Json] = []  # the clique's pods on other nodes
         self.ahead: list[str] = []  # the nodes that labelled their pods before this one, in order
         self._question: Hashable = None
         self._asked_at, self._listed_at = -math.inf, runtime.now()
@@ -88,29 +90,34 @@ class PodSurvey:
                 return Problem("pod-overlap", cause, "delete the pod that runs no job's IMEX")
         return None
 
-    def digests(self) -> list[str]:
-        """Of the nodes files that the other members say they run."""
-        return [pod.nodes_digest for pod in self._members if pod.nodes_digest]
-
     def came_first(self, rival: str, held: Roster) -> bool:
-        """Whether that node proves that it ran our slot before we did."""
-        ours = round(held.since * 1000), held.me.node
-        claims = [pod.claim for pod in self._members if pod.node == rival and pod.claim]
+        """Whether that node proves that it ran our slot before we did, and still does.
+
+        Its claim must answer ours. One that a restored backup brought back does not.
+        """
+        ours = _milliseconds(held.since)
         return any(
-            claim.slot == held.me.slot and (round(claim.since * 1000), rival) < ours
-            for claim in claims
+            node == rival and (since, node) < (ours, held.me.node) and ours in answered
+            for node, since, answered in self._claims_on(held.me.slot)
         )
+
+    def _claims_on(self, slot: int) -> Iterator[tuple[str, int, list[object]]]:
+        """The node, its claim's time, and the times of the claims that it has seen."""
+        for resource in self._members:
+            if (pod := parse_pod(resource)).claim and pod.claim.slot == slot:
+                record = versioned(annotation(resource, SLOT_ANNOTATION), FORMAT)
+                yield pod.node, _milliseconds(pod.claim.since), field(record, "answers_ms", [])
+
+    def _claim(self, held: Roster) -> str:
+        claim = Claim(held.me.slot, self._settings.slots, held.addressing, held.since)
+        seen = sorted(since for _, since, _ in self._claims_on(held.me.slot))
+        return compact(json.loads(claim.annotation(held.clique)) | {"answers_ms": seen})
 
     def _repairs(self, contested: Roster | None) -> Json:
         """What our pod's metadata lacks. It carries a claim only while another has our slot."""
         if not self._own or not self._settings.may_patch_pod:
             return {}
-        wanted = ""
-        if contested:
-            claim = Claim(
-                contested.me.slot, self._settings.slots, contested.addressing, contested.since
-            )
-            wanted = claim.annotation(contested.clique)
+        wanted = self._claim(contested) if contested else ""
         repairs: Json = {}
         if annotation(self._own, SLOT_ANNOTATION) != wanted:
             repairs["annotations"] = {SLOT_ANNOTATION: wanted or None}
@@ -126,7 +133,8 @@ class PodSurvey:
         ticket, self._ticket = self._ticket, 0  # a restored server may never reach it
         pods = self._list(with_labels(self._labels) | from_cache(ticket))
         others = [pod for pod in pods if field(pod, "spec.nodeName", "") != self._pod.node]
-        self._members = list(filter(_is_live, map(parse_pod, others)))
+        self._members = [pod for pod in others if _is_live(parse_pod(pod))]
+        self.digests = list(filter(None, (parse_pod(pod).nodes_digest for pod in self._members)))
         earlier = sorted((pod for pod in others if version_of(pod) < ticket), key=version_of)
         self.ahead = [field(pod, "spec.nodeName", "") for pod in earlier]
         if not any(map(self._is_own, pods)):
@@ -153,6 +161,10 @@ class PodSurvey:
     def _list(self, query: dict[str, str]) -> list[Json]:
         answer = self._api.request("GET", path_of("pods", self._pod.namespace), query=query)
         return field(answer, "items", [])
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)
 
 
 def _is_live(pod: Pod) -> bool:

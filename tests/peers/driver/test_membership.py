@@ -92,6 +92,24 @@ def test_of_two_that_run_one_slot_the_later_moves(sources, rack):
     assert (older.restarts, later.restarts, older.codes, later.codes) == (0, 1, [], [])
 
 
+def test_an_old_claim_that_nobody_stands_behind_unseats_nobody(make_sources):
+    sources = make_sources(DriverRack)
+    rack, dead = sources.rack, sources.join("dead")
+    rack.edit_rows(lambda rows: rows.append(rack.foreign_row("earlier rival", 0)))
+    sources.settle()
+    backup = rack.rows()["dead"]
+    assert "imexd/slot" in own_pod(rack, dead)["annotations"]
+    sources.all.remove(dead)
+    rack.edit_rows(list.clear)
+    member = sources.join()
+    sources.settle(after=2)  # its patience with the queue
+
+    rack.edit_rows(lambda rows: rows.insert(0, backup))
+    for _ in range(3):
+        sources.settle(after=survey.ROUTINE)
+    assert (member.roster.me.slot, member.restarts, member.codes) == (0, 0, ["slot-contested"])
+
+
 def test_a_second_pod_waits_for_the_one_that_has_the_row(sources, rack):
     old = sources.join("node")
     new = sources.join("node")

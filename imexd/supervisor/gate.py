@@ -87,7 +87,7 @@ class Gate:
             sides[str(member.slot)] = Side(
                 line="" if line is None else run.roster.nodes[line],
                 state=seen.state,
-                word_back="",
+                word_back=seen.word_back,
             )
         return sides
 

@@ -18,6 +18,7 @@ LONGEST_HOLD = 2  # a supervisor answers after this long, with a fresh reading o
 # What ctl shows of a node whose command port it cannot reach, which alone is no fault.
 _UNSEEN = "", "UNAVAILABLE", "INVALID"
 _FILE_FAULTS = "bad-nodes-file", "unreadable", "too-large"
+NOT_A_MEMBER = "not-a-member"
 NO_READING = Problem(
     "links-unknown",
     "the links are unknown: no fresh reading has come",
@@ -133,9 +134,9 @@ def _own_problem(snapshot: Snapshot, *, all_members: bool) -> Problem | None:
 def _stranger(status: Status, name: str) -> Problem:
     if not status["clique"]:
         cause = f"this node has no multi-node NVLink fabric, and so no link to {name}"
-        return Problem("not-a-member", cause, "run the job on nodes of one clique")
+        return Problem(NOT_A_MEMBER, cause, "run the job on nodes of one clique")
     fix = "check the name, and that imexd runs there in this clique; `imexd status` lists them"
-    return Problem("not-a-member", f"{name} is not a member of clique {status['clique']}", fix)
+    return Problem(NOT_A_MEMBER, f"{name} is not a member of clique {status['clique']}", fix)
 
 
 def _fault(snapshot: Snapshot, peer: PeerStatus, name: str) -> Problem | None:

@@ -1,0 +1,107 @@
+"""The imexd of this node, as the hooks deal with it."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from imexd import files, probe
+from imexd.holder import wire
+from imexd.nvidia.devices import machine_root
+from imexd.peers.model import GIVEN
+from imexd.problem import ImexdError, Problem
+from imexd.settings import Settings
+from imexd.status import current
+from imexd.status.model import Phase
+
+_LOCK_FILE = "slurm.lock"
+_ENABLED = "etc/systemd/system/multi-user.target.wants/imexd.service"
+_POLL, _TIME_TO_READ = 0.1, 10
+
+
+def _until(condition: Callable[[], object], within: float) -> bool:
+    deadline = time.monotonic() + within
+    while not (met := bool(condition())) and time.monotonic() < deadline:
+        time.sleep(_POLL)
+    return met
+
+
+class Node:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._folder = settings, str(settings.state_dir)
+
+    def has_imexd(self) -> bool:
+        """One that should run and does not is a fault, not a reason to skip the node."""
+        if os.path.lexists(machine_root(self.settings.driver_root) / _ENABLED):
+            return True
+        with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(OSError):
+            link.setblocking(False)
+            try:
+                wire.at_socket_path(link.connect, f"{self._folder}/{wire.SOCKET_FILE}")
+            except (FileNotFoundError, ConnectionRefusedError):
+                return False
+        return True
+
+    def has_fabric(self, deadline: float) -> bool:
+        """Waits until the supervisor knows, and where its peers come from."""
+        while True:
+            if isinstance(status := current.ask(self.settings.state_dir), Problem):
+                why = status
+            elif status["phase"] == Phase.NO_FABRIC:
+                return False
+            elif self.nodes_file() or status["addressing"] not in (None, GIVEN):
+                return True
+            else:
+                why = Problem(**status["reason"])
+            if time.monotonic() >= deadline:
+                raise ImexdError(why.code, why.cause, why.fix)
+            time.sleep(_POLL)
+
+    def nodes_file(self) -> Path | None:
+        """The one that the supervisor reads, wherever that was set."""
+        path = probe.peek(self._folder).get("public.given_file")
+        return Path(path) if path else None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps one job's epilog from undoing the next one's prolog."""
+        lock = os.open(f"{self._folder}/{_LOCK_FILE}", os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(lock)
+
+    def stop_imex(self, nodes_file: Path) -> None:
+        """An empty file keeps IMEX down, but never ends it: that is left to the scheduler."""
+        files.replace(nodes_file, "", "IMEXD_NODES_FILE")
+        emptied = probe.signature(str(nodes_file))
+
+        def is_read() -> bool:
+            return probe.peek(self._folder).get("public.given_signature") == emptied
+
+        _until(is_read, _TIME_TO_READ)
+        if not (pid := self._imex_pid()):
+            return
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+            if _until(lambda: self._imex_pid() != pid, self.settings.stop_timeout):
+                return
+
+    def _imex_pid(self) -> int | None:
+        """None also if the holder is in a container, where the number is another process's."""
+        seen = probe.peek(self._folder)
+        with contextlib.suppress(OSError, LookupError):
+            process = Path(f"/proc/{seen['pid'] or 0}")
+            parent = (process / "stat").read_bytes().rpartition(b") ")[2].split()[1].decode()
+            if (
+                parent == seen["holder_pid"]
+                and b"nvidia-imex" in (process / "cmdline").read_bytes()
+            ):
+                return int(seen["pid"])
+        return None

@@ -93,8 +93,7 @@ class Prolog:
     def _take_imex(self, nodes: Mapping[str, str]) -> list[Job]:
         """Give IMEX these nodes, unless there are older jobs on them. Returns those."""
         allocation, path = self._allocation, self._node.nodes_file()
-        if not path:
-            raise ImexdError("not-running", "imexd has just stopped", "see `imexd status`")
+        assert path
         with self._node.locked():
             if older := older_than(allocation.job, self._slurm.jobs_on(allocation.nodes)):
                 return older

@@ -33,6 +33,7 @@ def _until(condition: Callable[[], object], within: float) -> bool:
 class Node:
     def __init__(self, settings: Settings) -> None:
         self.settings, self._folder = settings, str(settings.state_dir)
+        self._nodes_file = ""
 
     def has_imexd(self) -> bool:
         """One that should run and does not is a fault, not a reason to skip the node."""
@@ -63,8 +64,9 @@ class Node:
 
     def nodes_file(self) -> Path | None:
         """The one that the supervisor reads, wherever that was set."""
-        path = probe.peek(self._folder).get("public.given_file")
-        return Path(path) if path else None
+        # Kept, since a supervisor that has just been replaced does not say.
+        self._nodes_file = self._nodes_file or probe.peek(self._folder).get("public.given_file", "")
+        return Path(self._nodes_file) if self._nodes_file else None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

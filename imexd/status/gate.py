@@ -1,6 +1,6 @@
 """The gate's verdict: whether a job can run between this node and those named. No I/O, no clock."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 from imexd.nvidia.imex import links
@@ -9,7 +9,7 @@ from imexd.nvidia.imex.links import Link
 from imexd.peers.model import GIVEN, clean_address
 from imexd.problem import Problem
 from imexd.status.model import PeerStatus, Status
-from imexd.text import one_line
+from imexd.text import listed, one_line
 
 FORMAT = 1
 SOCKET_FILE, ROUTE = "gate.sock", "/links"
@@ -103,7 +103,7 @@ def judge(
     for name, slots in wanted.items():
         others = [peers[slot] for slot in slots if slot in peers]
         if not slots:
-            missing[name] = _stranger(status, name)
+            missing[name] = _stranger(status, name, addresses)
         elif problem := next(filter(None, (_fault(snapshot, p, name) for p in others)), None):
             missing[name] = problem
         elif others:
@@ -131,7 +131,11 @@ def _own_problem(snapshot: Snapshot, *, all_members: bool) -> Problem | None:
     return file_fault(status) if all_members and status["addressing"] == GIVEN else None
 
 
-def _stranger(status: Status, name: str) -> Problem:
+def _stranger(status: Status, name: str, resolved: Container[str]) -> Problem:
+    hosts = [spelling(peer["address"]) for peer in status["peers"]]
+    if unknown := [host for host in hosts if not clean_address(host) and host not in resolved]:
+        cause = f"{name} may be a member, but no address is known for {listed(unknown)}"
+        return Problem(NO_READING.code, cause, "name it as the nodes file does")
     if not status["clique"]:
         cause = f"this node has no multi-node NVLink fabric, and so no link to {name}"
         return Problem(NOT_A_MEMBER, cause, "run the job on nodes of one clique")

@@ -40,6 +40,7 @@ def test_a_job_starts_only_once_linked_and_imex_stays_down_after_it(fleet, slurm
 
     # As the released script was run: with no job, and the list in the other variable.
     slurm.allocate(node.address)
+    (slurm.prefix / "jobs").write_text("")
     by_hand = {"SLURM_JOB_ID": "", "SLURM_NODELIST": "", "SLURM_JOB_NODELIST": "gpu0"}
     assert slurm.hook(node, **by_hand).returncode == 0
     assert (node.ready, node.links, node.starts) == (True, {}, 2)

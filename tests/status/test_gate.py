@@ -95,6 +95,10 @@ def test_any_other_name_fails(name):
     assert codes(snapshot(), name, addresses={"elsewhere": ["10.9.9.9"]}) == {name: "not-a-member"}
 
 
+def test_nobody_is_called_a_stranger_while_a_members_name_does_not_resolve():
+    assert codes(snapshot(peer={"address": "b"}), "10.0.0.2") == {"10.0.0.2": "links-unknown"}
+
+
 def test_an_address_finds_a_member_that_the_nodes_file_lists_by_name(monkeypatch):
     asked = []
 

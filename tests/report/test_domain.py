@@ -1,7 +1,12 @@
 import json
 
+import pytest
+
+from imexd.cli.domain_view import sections
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.report.domain import read_pod, survey
+from imexd.report.domain.absences import Seat
+from imexd.report.domain.nodes import Place
 
 
 def pod(name, slot, clique="c", status=None, **report):
@@ -69,3 +74,168 @@ def test_cliques_with_problems_come_first():
     document = survey([read_pod(each, "d") for each in pods])
     assert [clique["clique"] for clique in document["cliques"]] == ["c2", "c1", "c3"]
     assert not document["ready"]
+
+
+def rack(size=18, **report):
+    """Healthy members, whose reports are as today's imexd writes them."""
+    report = {"imexd": "0.2.0", "usable": True, "daemon": "READY", **report}
+    report.setdefault("links", {"connected": f"0-{size - 1}"})
+    return [pod(f"n{n:02}", n, **report) for n in range(size)]
+
+
+def judged(pods, leases=None):
+    document = survey([read_pod(each, "d") for each in pods], leases)
+    nodes = [node for clique in document["cliques"] for node in clique["nodes"]]
+    found = [(problem["code"], *problem["nodes"]) for problem in document["problems"]]
+    return found, [node["node"] for node in nodes if not node["usable"]], document
+
+
+CLAIM = '{"v":1,"slot":0,"slots":18,"addressing":"names","since_ms":1}'
+
+
+def claiming(pods, domain="x", owner="set"):
+    for each in pods:
+        each["metadata"]["annotations"]["imexd/slot"] = CLAIM
+        each["metadata"]["labels"]["d"] = domain
+        each["metadata"]["ownerReferences"] = [{"uid": owner}]
+    return pods
+
+
+def test_absent_nodes_are_one_problem_and_leave_the_released_verdict_alone():
+    found, _, document = judged(rack(16, absent={"16": "y", "17": "z"}))
+
+    assert (found, document["ready"]) == ([("node-absent", "y", "z")], True)
+    assert "-{0016,0017} -p" in document["problems"][0]["fix"]
+    text = "\n".join(sections(document))
+    assert text.startswith("16 of 18 nodes can run a job, 1 problem\n* y and z: absent")
+    assert "16/18 ready, imexd 0.2.0" in text
+
+
+def test_the_latest_report_says_who_is_absent_unless_the_leases_do():
+    pods = [*rack(2, absent={"5": "forgotten"}), pod("z", 2, at=200, imexd="0.2.0")]
+    assert judged(pods)[0] == []
+    assert judged(pods, [Seat(Place("", "x", "c"), 5, "y")])[0] == [("node-absent", "y")]
+
+
+def test_a_clique_without_any_pod_is_missed_unless_its_nodes_have_moved():
+    for node, expected in (("y", [("node-absent", "y")]), ("n00", [])):
+        assert judged(rack(2), [Seat(Place("", "x", "old"), 0, node)])[0] == expected
+
+
+def test_a_node_that_waits_in_a_new_pod_is_one_problem():
+    waiting = pod("z", None, "", ready=False, reason={"code": "fabric-pending"})
+    assert judged([*rack(2, absent={"2": "z"}), waiting])[0] == [("fabric-pending", "z")]
+
+
+def test_a_node_in_another_clique_or_without_its_fabric_is_named():
+    for members, odd in (
+        (rack(3, absent={"3": "z"}), pod("z", 0, "another-rack.1")),
+        (rack(3, absent={"3": "z"}), pod("z", None, "", phase="no-fabric")),
+        (rack(3), pod("z", 0, "c.2")),
+    ):
+        assert judged([*members, odd])[:2] == ([("clique-split", "z")], ["z"])
+
+
+def test_pods_with_another_domain_are_named():
+    for owner, names in (("set", "yz"), ("canary", "z")):
+        odd = claiming([pod(name, 0) for name in names], "typo", owner)
+        assert judged(claiming(rack(3)) + odd)[0] == [("domain-split", *names)]
+
+
+def test_what_is_parted_on_purpose_is_no_split():
+    second_rack, partition = [pod("z", 0, "other.1")], [pod("y", 0, "c.2"), pod("z", 1, "c.2")]
+    second_release = claiming([pod("y", 0), pod("z", 1)], "theirs", "their-set")
+    compute_domain = [pod("z", 0)]
+    compute_domain[0]["metadata"]["labels"]["d"] = "another-uid"
+    for others in (second_rack, partition, second_release, compute_domain):
+        assert judged(claiming(rack(3)) + others)[0] == []
+
+
+def test_a_node_that_knows_it_is_cut_off_is_one_problem_and_cannot_run_a_job():
+    others = rack(17, links={"connected": "0-16", "unreachable": "17"})
+    today = {"imexd": "0.2.0", "usable": False, "warnings": [{"code": "cut-off"}]}
+    for report in (today, {}):
+        cut = pod("z", 17, links={"unreachable": "0-16"}, **report)
+        assert judged([*others, cut])[:2] == ([("peer-unreachable", "z")], ["z"])
+
+
+def test_a_node_that_has_lost_a_gpu_cannot_run_a_job_whichever_version_says_so():
+    for report in ({"imexd": "0.2.0", "usable": False}, {}):
+        sick = pod("z", 2, warnings=[{"code": "fabric-failed"}], **report)
+        assert judged([*rack(2), sick])[:2] == ([("fabric-failed", "z")], ["z"])
+
+
+@pytest.mark.parametrize("living", [1, 8, 17])
+def test_nodes_that_are_powered_off_are_silent_and_nobody_blames_a_firewall(living):
+    links = {"connected": f"0-{living - 1}", "unreachable": f"{living}-17"}
+    found, unusable, document = judged(rack(living, at=200, links=links) + rack()[living:])
+
+    dead = [f"n{n:02}" for n in range(living, 18)]
+    assert (found, unusable) == ([("node-silent", name) for name in dead], dead)
+    assert document["ready"], "the exit status is the released one"
+
+
+def test_one_peer_of_many_that_reports_first_does_not_make_a_node_silent():
+    first = pod("z", 3, at=200, links={"connected": "1-2", "unreachable": "0"})
+    found = judged([*rack(3, links={"connected": "0-3"}), first])[:2]
+    assert found == ([("peer-unreachable", "n00", "z")], [])
+
+
+def test_a_differing_setting_is_named_in_place_of_the_links_that_it_breaks():
+    others = rack(3, terms={"SERVER_PORT": "50000"}, links={"unreachable": "3"})
+    odd = pod("z", 3, terms={"SERVER_PORT": "50010"}, links={"unreachable": "0-2"})
+    found, unusable, document = judged([*others, odd])
+
+    assert (found, unusable) == ([("setting-differs", "z")], ["z"])
+    assert "SERVER_PORT is 50010 there, but 50000 on n00" in document["problems"][0]["cause"]
+
+
+RUNNING = {"state": {"running": {"startedAt": "1970-01-01T00:01:00Z"}}}
+KILLED = {"state": {"waiting": {}}, "lastState": {"terminated": {"reason": "OOMKilled"}}}
+
+
+@pytest.mark.parametrize("kind", ["initContainerStatuses", "containerStatuses"])
+@pytest.mark.parametrize(
+    ("supervisor", "holder", "phase", "words"),
+    [
+        (KILLED, RUNNING, "unsupervised", "(OOMKilled), but IMEX runs on"),
+        (KILLED, KILLED, "not-running", "imexd is not running"),
+        (KILLED, {"state": {"running": {"startedAt": "2026-01-01T00:00:00Z"}}}, "not-running", ""),
+        (RUNNING, KILLED, "not-running", "the container that holds IMEX"),
+    ],
+)
+def test_each_of_the_charts_containers_is_judged_by_itself(kind, supervisor, holder, phase, words):
+    status = {"containerStatuses": [{"name": "imexd", **supervisor}, {"name": "theirs", **RUNNING}]}
+    status.setdefault(kind, []).append({"name": "imex", **holder})
+    node = read_pod(pod("a", 0, status=status, daemon="READY"), "d")
+    assert (node.phase, node.ready, words in node.problems[0].cause) == (phase, False, True)
+
+
+def test_imex_is_not_said_to_run_on_once_its_peers_have_lost_it():
+    containers = [{"name": "imexd", **KILLED}, {"name": "imex", **RUNNING}]
+    alone = pod("z", 2, status={"containerStatuses": containers}, daemon="READY")
+    for link, runs_on in (("connected", True), ("unreachable", False)):
+        (problem,) = judged([*rack(2, links={link: "2"}), alone])[2]["problems"]
+        assert (problem["code"], "runs on" in problem["cause"]) == ("supervisor-down", runs_on)
+
+
+def test_a_containers_restarts_count_only_where_the_report_leaves_them_out():
+    status = {"containerStatuses": [{"name": "imexd", "restartCount": 2, **RUNNING}]}
+    assert read_pod(pod("a", 0, status=status, restarts=1), "d").restarts == 3
+    assert read_pod(pod("a", 0, status=status, restarts=1, imexd="0.2.0"), "d").restarts == 1
+
+
+def test_nvidias_empty_clique_label_is_no_fabric():
+    theirs = pod("a", None, "", {"conditions": [{"type": "Ready", "status": "True"}]})
+    del theirs["metadata"]["annotations"]
+    document = judged([theirs])[2]
+    assert sections(document)[0].endswith("0 problems; 0 can run a job; 1 without a fabric")
+
+
+def test_a_compute_domains_name_and_mixed_versions_are_shown():
+    document = judged([*rack(1, domain_name="training"), pod("z", 1)])[2]
+    title, _, *rows = sections(document)[1].split("\n")
+
+    assert title == "Domain training, clique c: 2/2 ready, imexd 0.1.0 and 0.2.0"
+    assert [row.split()[5] for row in rows] == ["0.2.0", "0.1.0"]
+    assert document["cliques"][0]["domain"] == "x"

@@ -38,7 +38,7 @@ def empty_seats(cliques: Cliques, leases: list[Seat] | None) -> list[Seat]:
     if leases is None:
         leases = []
         for place, members in cliques.items():
-            able = [node for node in members if "imexd" in node.report and node.slot is not None]
+            able = [n for n in members if "imexd" in n.report and n.report.get("slot") is not None]
             if latest := max(able, key=lambda node: node.reported_at, default=None):
                 absent = latest.said("absent").items()
                 leases += [Seat(place, int(n), name) for n, name in absent if n.isdecimal()]

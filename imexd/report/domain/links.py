@@ -23,6 +23,7 @@ _Pairs = dict[frozenset[str], str]  # two nodes -> what is wrong between them
 def judge(members: list[NodeState]) -> list[Finding]:
     """Also corrects what the members say of themselves, where their peers know better."""
     found = list(_silent(members))
+    _check_unsupervised(members)
     pairs = _broken_pairs(members)
     by_name = {node.name: node for node in members}
     linked = sum(node.ready or bool(node.links) for node in members if node.phase != "silent") - 1
@@ -60,6 +61,16 @@ def _silent(members: list[NodeState]) -> Iterator[Finding]:
                 "check that the node has power and network; its pod's status may be out of date",
             )
             yield Finding([node.name], problem)
+
+
+def _check_unsupervised(members: list[NodeState]) -> None:
+    """Nobody restarts an IMEX that ends while its supervisor is down, and only its peers know."""
+    for node in members:
+        if node.phase == "unsupervised" and node.pod.name and node.slot is not None:
+            said = [peer.links[node.slot] for peer in members if node.slot in peer.links]
+            if 2 * said.count(Link.CONNECTED) < len(said):
+                cause = "its supervisor is down, and its peers have lost their links to its IMEX"
+                node.problems[0] = Problem("supervisor-down", cause, node.problems[0].fix)
 
 
 def _broken_pairs(members: list[NodeState]) -> _Pairs:

@@ -90,13 +90,14 @@ def read_pod(resource: Json, domain_label: str) -> NodeState:
     # NVIDIA's daemon publishes nothing, but sets an empty label where there is no fabric.
     phase = Phase.NO_FABRIC.value if labels.get(CLIQUE_LABEL) == "" else NO_REPORT
     node = NodeState(pod, place, phase, bool(ready), bool(ready) and phase == NO_REPORT)
-    node.slot = pod.claim.slot if pod.claim else None
     owners = records.field(resource, "metadata.ownerReferences", [])
     node.owner = " ".join(records.field(each, "uid", "") for each in owners)
 
     supervisors, holder = _containers(resource)
     text = objects.annotation(resource, objects.STATUS_ANNOTATION)
     last = records.versioned(text, objects.FORMAT) or {}
+    slot = pod.claim.slot if pod.claim else records.field(last, "slot", -1)
+    node.slot = slot if slot >= 0 else None
     node.history = records.field(last, published.PASSENGER, {})
     node.restarts = records.field(last, "restarts", 0)
     if "imexd" not in last:  # whatever runs there forgets the IMEX that ended with its container

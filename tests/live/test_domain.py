@@ -1,0 +1,94 @@
+"""`imexd domain` sees what is missing, for someone who may only list pods."""
+
+import functools
+import json
+import re
+import shlex
+import signal
+
+from imexd.report.domain import read_pod, survey
+from tests.support.nodes import is_linked
+from tests.support.rack import DOMAIN_LABEL, OTHER_CLIQUE, RBAC
+from tests.support.waiting import until
+
+
+class Operator:
+    def __init__(self, rack):
+        self.rack, namespace, named = rack, rack.namespace, {"metadata": {"name": "operator"}}
+        role = {"rules": [{"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]}]}
+        binding = {
+            "roleRef": {"kind": "Role", "name": "operator"},
+            "subjects": [{"kind": "ServiceAccount", "name": "operator"}],
+        }
+        rack.call("POST", "serviceaccounts", body=named)
+        rack.cluster.call("POST", f"{RBAC}/namespaces/{namespace}/roles", named | role)
+        rack.cluster.call("POST", f"{RBAC}/namespaces/{namespace}/rolebindings", named | binding)
+        until(lambda: rack.cluster.allows(namespace, "operator", "list", "pods"))
+        token = {"token": rack.cluster.token(namespace, "operator")}
+        self.kubeconfig = rack.fleet.folder / "operator"
+        rack.cluster.write_kubeconfig(self.kubeconfig, token, namespace=namespace)
+
+    def run(self, *options, kubeconfig=None):
+        variables = {"KUBECONFIG": str(kubeconfig or self.kubeconfig)}
+        return self.rack.fleet.nodes[0].command("domain", *options, **variables)
+
+    def sees(self, *problems, options=(), kubeconfig=None):
+        """Wait until these are the problems, each as its code and its nodes."""
+
+        def has_them(found):
+            said = tuple((each["code"], *each["nodes"]) for each in found["problems"])
+            phases = {node["phase"] for clique in found["cliques"] for node in clique["nodes"]}
+            return said == problems and "no-report" not in phases and found
+
+        # The command takes a second to start, so it is run only once it should agree.
+        pods = functools.partial(self.rack.items, "pods")
+        until(lambda: has_them(survey(read_pod(pod, DOMAIN_LABEL) for pod in pods())))
+        run = functools.partial(self.run, "--json", *options, kubeconfig=kubeconfig)
+        return until(lambda: has_them(json.loads(run().stdout)))
+
+
+def test_a_node_that_dies_goes_and_returns_astray_is_named_until_it_is_forgotten(rack):
+    *others, odd = nodes = rack.form(3, MAX_NODES_PER_IMEX_DOMAIN="3")
+    operator = Operator(rack)
+    until(lambda: is_linked(nodes))
+    operator.sees()
+
+    odd.stop(signal.SIGKILL)
+    operator.sees(("node-silent", odd.name))
+
+    rack.remove(odd)
+    said = operator.sees(("node-absent", odd.name), options=("--since", "1h"))
+    lines = [(each["code"], each["nodes"], each["seen_by"]) for each in said["incidents"]]
+    assert lines[-1] == ("peer-absent", [odd.name], [node.name for node in others])
+    strict = operator.run("--strict")
+    assert (said["ready"], strict.returncode) == (True, 1)
+    assert strict.stdout.startswith("2 of 3 nodes can run a job, 1 problem\n")
+
+    odd.machine.set(clique=OTHER_CLIQUE)
+    rack.schedule(odd).start()
+    with_leases = {"options": ("-n", rack.namespace), "kubeconfig": rack.cluster.kubeconfig}
+    (problem,) = operator.sees(("clique-split", odd.name), **with_leases)["problems"]
+
+    rack.cluster.run(*shlex.split(re.search("`(kubectl .*)`", problem["fix"])[1]))
+    operator.sees()
+    assert [node.starts for node in others] == [1, 1]
+
+
+def test_on_bare_metal_it_shows_the_rack_from_ctls_matrix(fleet):
+    one, two, lost = nodes = fleet.with_given_file(3)
+    for node in nodes:
+        node.start()
+    until(lambda: is_linked(nodes))
+    healthy = one.command("domain", "--strict")
+    assert (healthy.returncode, healthy.stdout[:30]) == (0, "3 of 3 nodes ready, 0 problems")
+
+    lost.stop()
+    until(lambda: one.status["incidents"])
+    done = one.command("domain", "--json", "--since", "5m")
+    said = json.loads(done.stdout)
+
+    assert done.returncode == 1
+    for found in (said["problems"], said["incidents"]):
+        assert [(each["code"], each["nodes"]) for each in found] == [("peer-down", [lost.address])]
+    row = next(node for node in said["cliques"][0]["nodes"] if node["node"] == two.address)
+    assert row["links"] == {"0": "connected", "2": "down"}

@@ -79,7 +79,8 @@ class Run:
             self.disconnect()
         # The outage. The server's own start is not counted, since no node causes it.
         self.cluster.stop("kube-apiserver")
-        self.cluster.start_apiserver()
+        with self.turn:
+            self.cluster.start_apiserver()
         async with self.alone():
             # The watches end as spread out as in a running cluster, for the idle minute's sake.
             share = self.traffic.chance.random
@@ -93,36 +94,39 @@ class Run:
             client.close()
 
 
+@contextlib.contextmanager
+def own_server(turn, together):
+    """Servers boot one at a time, and one process that fails releases the others."""
+    try:
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            with turn:
+                cluster = stack.enter_context(Cluster(Path(folder)))
+            yield cluster
+    except BaseException:
+        together.abort()
+        raise
+
+
 def run(name, racks, turn, together, idle):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    try:
-        with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
-            return asyncio.run(Run(name, racks, cluster, turn, together).phases(idle))
-    except BaseException:
-        together.abort()
-        raise
+    with own_server(turn, together) as cluster:
+        return asyncio.run(Run(name, racks, cluster, turn, together).phases(idle))
 
 
-def check_and_rest(peer, together, idle):
+def check_and_rest(peer, turn, together, idle):
     """Check the stand-ins, and return the cores that a server without nodes uses."""
-    try:
-        with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
-            real = {contender.name: contender for contender in contenders(peer)}
-            for name, pattern in (("imexd, pods", Imexd), ("Go daemon", GoDaemon)):
-                verdict = "not checked without --peer"
-                if name in real:
-                    verdict = audit.compare(
-                        pattern, real[name], cluster, Path(folder, pattern.__name__)
-                    )
-                print(f"{name}: {verdict}", flush=True)
-            for _ in range(4):  # the turns before the idle minute
-                together.wait()
-            before = meters.cpu_seconds(cluster.pid("kube-apiserver"))
-            time.sleep(idle)
-            return (meters.cpu_seconds(cluster.pid("kube-apiserver")) - before) / idle
-    except BaseException:
-        together.abort()
-        raise
+    with own_server(turn, together) as cluster:
+        real = {contender.name: contender for contender in contenders(peer)}
+        for name, pattern in (("imexd, pods", Imexd), ("Go daemon", GoDaemon)):
+            folder, verdict = cluster.folder / pattern.__name__, "not checked without --peer"
+            if name in real:
+                verdict = audit.compare(pattern, real[name], cluster, folder)
+            print(f"{name}: {verdict}", flush=True)
+        for _ in range(4):  # the turns before the idle minute
+            together.wait()
+        before = meters.cpu_seconds(cluster.pid("kube-apiserver"))
+        time.sleep(idle)
+        return (meters.cpu_seconds(cluster.pid("kube-apiserver")) - before) / idle
 
 
 def show(results, own_cores):
@@ -149,7 +153,7 @@ def main():
     runs = [(name, racks) for name in PATTERNS for racks in sorted(options.racks)]
     with multiprocessing.Manager() as manager, ProcessPoolExecutor(len(runs) + 1) as pool:
         turn, together = manager.Lock(), manager.Barrier(len(runs) + 1)
-        resting = pool.submit(check_and_rest, options.peer, together, options.idle)
+        resting = pool.submit(check_and_rest, options.peer, turn, together, options.idle)
         futures = {each: pool.submit(run, *each, turn, together, options.idle) for each in runs}
         for future in (resting, *futures.values()):
             if future.exception():

@@ -5,16 +5,22 @@ import itertools
 import json
 import random
 import subprocess
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import median
+
+from tabulate import tabulate
 
 from benchmarks import meters
 from benchmarks.meters import wait
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.peers.pods import objects
 from imexd.sim.node import IMEXD
+from tests.support.cluster import Cluster
+from tests.support.nodes import Fleet
 from tests.support.proxy import FaultProxy
 from tests.support.rack import CLIQUE, DOMAIN, DOMAIN_LABEL, PodRack
 
@@ -55,7 +61,7 @@ def node_cost(rack, domain, slots):
         )
         node.start(MAX_NODES_PER_IMEX_DOMAIN=str(slots))
         wait(lambda: node.ready)
-        pid = node.status["supervisor"]["pid"]
+        pid = meters.supervisor_pid(node)
         started = meters.cpu_seconds(pid)
         for slot in range(1, slots):
             join(rack, domain, slot, slots)
@@ -133,3 +139,20 @@ def measure(cluster, fleet):
     with churn(busy, names):
         columns[f"18, beside {len(names):,} pods"] = node_cost(busy, DOMAIN, 18)
     return columns, singles
+
+
+def main():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Cluster(Path(folder)) as cluster,
+        contextlib.closing(Fleet(Path(folder, "nodes"))) as fleet,
+    ):
+        columns, singles = measure(cluster, fleet)
+    names = next(iter(columns.values()))
+    rows = [[name, *(figures[name] for figures in columns.values())] for name in names]
+    print(tabulate(rows, ["", *columns], "github", floatfmt=".1f"), end="\n\n")
+    print(tabulate(singles.items(), ["", "measured"], "github", floatfmt=".1f"))
+
+
+if __name__ == "__main__":
+    main()

@@ -116,8 +116,8 @@ def run(name, racks, turn, together, idle):
 def check_and_rest(peer, turn, together, idle):
     """Check the stand-ins, and return the cores that a server without nodes uses."""
     with own_server(turn, together) as cluster:
-        real = {contender.name: contender for contender in contenders(peer)}
-        for name, pattern in (("imexd, pods", Imexd), ("Go daemon", GoDaemon)):
+        real = {contender.name: contender for contender in contenders(peer, under_driver=False)}
+        for name, pattern in (("imexd", Imexd), ("Go daemon", GoDaemon)):
             folder, verdict = cluster.folder / pattern.__name__, "not checked without --peer"
             if name in real:
                 verdict = audit.compare(pattern, real[name], cluster, folder)

@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from benchmarks.api_load.client import Client, Traffic
 from benchmarks.api_load.patterns import Clique
+from benchmarks.contenders import compile_stand_in
 from benchmarks.meters import wait
 from tests.support.nodes import Fleet
 
@@ -33,10 +34,11 @@ async def _start_one(pattern, rack):
 
 
 def compare(pattern, contender, cluster, folder):
+    folder.mkdir()
     with contextlib.closing(Fleet(folder)) as fleet:
         real, modelled = contender.rack(cluster, fleet), contender.rack(cluster, fleet)
         asyncio.run(_start_one(pattern, modelled))
-        node = contender.add(real, tray=0)
+        node = contender.add(real, compile_stand_in(folder))
         node.start(contender.run)
         wait(lambda: node.machine.journal("ready"))
         ready = [{"type": "Ready", "status": "True"}]

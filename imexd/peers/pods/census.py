@@ -41,7 +41,8 @@ class Census:
     ) -> None:
         self.live, self._leases = live, leases
         self._seated = {member.node: member for member in held.members} if held else {}
-        self._occupied = {self._seated[pod.node].slot for pod in live if pod.node in self._seated}
+        self._own_slot = held.me.slot if held else None
+        self._occupied = {self._seat_of(pod.node) for pod in live}
         by_age = sorted(live, key=lambda pod: pod.recency)
         # A node's older pod speaks for it until the newer one has made its claim.
         speaking = {pod.node: (pod, at) for pod in by_age if (at := self._claim_of(pod, terms))}
@@ -66,6 +67,9 @@ class Census:
         self.holders = {slot: self._settle(slot, each) for slot, each in rivals.items()}
         self.slot_of = {pod.node: slot for slot, pod in self.holders.items()}
 
+    def _seat_of(self, node: str) -> int | None:
+        return self._seated[node].slot if node in self._seated else None
+
     def _has_lease(self, pod: Pod, claim: Claim) -> bool:
         return claim.slot in self._leases and self._leases[claim.slot].holder == pod.node
 
@@ -84,14 +88,14 @@ class Census:
         return Claim(seat.slot, *terms, claim.since if claim else pod.created)
 
     def _settle(self, slot: int, oldest_first: list[tuple[Pod, Claim]]) -> Pod:
-        """Whoever is seated stays, unless an older claim has the Lease too."""
-        backed = [
-            pod
-            for pod, claim in oldest_first
-            if self._has_lease(pod, claim)
-            or (pod.node in self._seated and self._seated[pod.node].slot == slot)
-        ]
-        winner = backed[0] if backed else oldest_first[0][0]
+        """Whoever is seated stays, unless the proven holder of the Lease has more to show."""
+        pods = [pod for pod, _ in oldest_first]
+        seated = next((pod for pod in pods if self._seat_of(pod.node) == slot), None)
+        holder = next((pod for pod, claim in oldest_first if self._has_lease(pod, claim)), None)
+        winner = seated or holder or pods[0]
+        if seated and holder and self._leases[slot].proven:
+            older = pods.index(holder) < pods.index(seated)
+            winner = holder if older or (holder.serving and slot != self._own_slot) else seated
         for pod, _ in oldest_first:
             if pod is not winner:
                 self.misfits[pod.node] = f"it claims slot {slot}, which {winner.node} holds"

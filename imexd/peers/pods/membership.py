@@ -9,6 +9,7 @@ from imexd.peers.membership import Step
 from imexd.peers.model import CLIQUE_LABEL, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods import objects, slots
+from imexd.peers.pods.ledger import UNCHALLENGED, Ledger
 from imexd.peers.pods.objects import Lease
 from imexd.records import Json, field
 from imexd.runtime import Runtime
@@ -40,7 +41,7 @@ class PodMembership:
             prefix,
             candidate,
         )
-        self._known_leases: dict[int, Lease] = {}
+        self._ledger = Ledger()
         self._last_lease = ""
         self._established = True  # if it comes with a roster, as an adopted IMEX does
         self._relabelled_at = 0.0
@@ -54,9 +55,11 @@ class PodMembership:
     def step(self, held: Roster | None, *, serving: bool | None) -> Step:
         now, pods = self._runtime.wall(), self._pods.items()
         self._established = bool(held) and (self._established or bool(serving))
-        self._recall_leases()
+        self._ledger.update(
+            self._leases.items(), held.me.slot if held else None, self._runtime.now()
+        )
         view, write = slots.plan(
-            self._me, pods, self._known_leases, held, now, established=self._established
+            self._me, pods, self._ledger.leases, held, now, established=self._established
         )
         if all(pod.uid != self._pod.uid for pod in pods):
             return self._while_unlisted(view, held)
@@ -66,6 +69,8 @@ class PodMembership:
         elif write:
             action = functools.partial(self._write_claim, write.claim)
         deadlines = [pod.deadline - now for pod in pods if pod.deadline and not pod.ended(now)]
+        if view.warnings and not all(lease.proven for lease in self._ledger.leases.values()):
+            deadlines.append(UNCHALLENGED)
         # The wall clock may step meanwhile.
         return Step(view, action, min(*deadlines, _LOOK_AGAIN) if deadlines else None)
 
@@ -79,16 +84,6 @@ class PodMembership:
             self._me.prefix, lease.slot
         )
         return lease if ours else lease._replace(slot=-1)
-
-    def _recall_leases(self) -> None:
-        """What a Lease has lost is unknown, not changed."""
-        known = {slot: at._replace(version="") for slot, at in self._known_leases.items()}
-        for lease in self._leases.items():
-            before = known.get(lease.slot)
-            if before and lease.damaged and lease.holder == before.holder:
-                lease = lease._replace(address=before.address, pod_uid=before.pod_uid)
-            known[lease.slot] = lease
-        self._known_leases = known
 
     def _while_unlisted(self, dropped: View, held: Roster | None) -> Step:
         """Our pod has left the watch. Writing its labels shows whether it still exists."""
@@ -128,3 +123,4 @@ class PodMembership:
         method, target = ("PUT", name) if lease.version else ("POST", "")
         path = path_of("leases", self._pod.namespace, target)
         self._leases.store(self._api.request(method, path, objects.lease_body(lease, metadata)))
+        self._ledger.wrote(lease, self._runtime.now())

@@ -64,6 +64,7 @@ class Lease(NamedTuple):
     acquired: float = 0
     version: str = ""  # empty for one that was deleted and is only remembered
     damaged: bool = False  # its annotation is unreadable, or its labels hide it from the watch
+    proven: bool = False  # its holder has shown that it is there
 
 
 def timestamp(text: str) -> float | None:

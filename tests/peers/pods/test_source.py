@@ -211,6 +211,23 @@ def test_a_forged_older_claim_unseats_nobody(rack, with_lease):
     assert "10.6.6.6" not in addresses(late)
 
 
+def test_a_dead_nodes_claim_and_lease_that_a_restore_brings_back_unseat_nobody(rack):
+    rack.api.put("pods", "ghost", metadata={"creationTimestamp": rack.stamp(-600)})
+    nodes = rack.form(*"ab")
+    rack.api.cut()
+    rack.api.put(
+        "pods",
+        "ghost",
+        metadata={"labels": LABELS},
+        spec={"nodeName": "ghost"},
+        status={"podIP": "10.6.6.6"},
+    )
+    rack.claim("ghost", slot=0)
+    rack.give_lease(0, "ghost")
+    rack.assert_no_restart()
+    assert [addresses(node) for node in nodes] == [["10.0.0.1", "10.0.0.2"]] * 2
+
+
 def test_an_older_peer_cannot_be_moved_onto_a_members_slot_by_hand(rack):
     (older,) = rack.form("a")
     younger = Node(rack, "b", 1, "10.0.0.2")

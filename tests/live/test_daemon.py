@@ -121,6 +121,21 @@ def test_a_broken_ctl_is_no_evidence_of_a_hang(node, fault):
     assert node.starts == 1
 
 
+def test_a_ctl_that_recovers_as_the_hang_timeout_ends_costs_no_restart(node):
+    start_ready(node, IMEXD_CTL_TIMEOUT="2", IMEXD_HANG_TIMEOUT="4")
+    ctl = node.machine.bin / "nvidia-imex-ctl"
+    works = ctl.rename(ctl.with_name("works"))
+    ctl.write_text(
+        f'#!/bin/sh\nif mkdir "$0.1" || mkdir "$0.2"; then exec sleep 600; fi 2>/dev/null\n'
+        f'exec {works} "$@"\n'
+    )
+    ctl.chmod(0o755)
+
+    until(ctl.with_suffix(".2").exists)
+    until(lambda: node.ready)
+    assert node.starts == 1
+
+
 def test_a_slow_answer_costs_readiness_and_never_the_daemon(node):
     start_ready(node, IMEXD_CTL_TIMEOUT="0.5", IMEXD_HANG_TIMEOUT="6")
     node.machine.set(ctl_delay=1)

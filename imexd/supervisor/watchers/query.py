@@ -28,6 +28,7 @@ class StateQuery:
         self.run, self._settings, self._children, self._holder = run, settings, children, holder
         self._port, self._patience = run.launch.command_port, settings.ctl_timeout
         self._port_is_ours = run.was_ready
+        self._ctl_worked = False  # shown during the long query, and before a short one failed too
 
     async def ask(self, late: Callable[[Answer], None]) -> Answer:
         """`late` is told how things look if the answer is not there in time."""
@@ -51,6 +52,7 @@ class StateQuery:
         within = max(self._settings.hang_timeout or _WITHOUT_HANG_TIMEOUT, self._patience)
         child = self._children.spawn(calls.state_query(self._settings, self.run.launch.config_path))
         settled: list[Answer] = []
+        self._ctl_worked = False
         async with anyio.create_task_group() as tasks:
 
             async def look_into_it() -> None:
@@ -70,7 +72,12 @@ class StateQuery:
             seen = await self._holder.inspect(self._port)
             listens = seen["listener"] == OURS and not seen["stopped"]
             return Answer(Outcome.NO_PROOF) if listens else answer
-        return await self._blame(self._patience)
+        answer = await self._blame(self._patience)
+        if answer.outcome is Outcome.NO_ANSWER and not self._ctl_worked:
+            # ctl works now, but may itself have been stuck until a moment ago.
+            last_word = await self._short_query(self.run.launch.config_path, self._patience)
+            return last_word or answer
+        return answer
 
     async def _while_late(self, child: Child, late: Callable[[Answer], None]) -> Answer:
         await anyio.sleep(self._patience)
@@ -86,6 +93,7 @@ class StateQuery:
             answer = await self._short_query(self.run.launch.config_path, self._patience)
             if answer and answer.outcome is Outcome.STATE:
                 return answer
+            self._ctl_worked = looks.outcome is Outcome.NO_ANSWER
 
     async def _blame(self, patience: float) -> Answer:
         """Point ctl at a closed port. If it reports that promptly, it is the daemon that hangs."""

@@ -173,3 +173,9 @@ def test_a_stop_that_the_last_supervisor_began_keeps_its_cause_and_its_old_nodes
     node.at(8, events.ViewChanged(View(roster(nodes=4))))
     node.start(8)
     assert +node.state.restarts == {"nodes-changed": 1}
+
+
+def test_an_imex_that_an_epilog_ends_is_no_crash():
+    node = Node()
+    node.at(5, events.HolderSaid(1, None, False, False, 0, CRASH, job_is_over=True))
+    assert (node.state.failure, node.state.outage, node.state.ended_by) == (None, None, Cause.NODES)

@@ -98,8 +98,9 @@ def _view_changed(state: State, event: events.ViewChanged, _: Settings, now: flo
     if not run or not roster:
         return
     if same_launch(roster, run.roster):
-        run.roster, run.given_signature = roster, event.view.given_signature
-        run.outdated_since = None
+        run.roster, run.outdated_since = roster, None
+        if not event.view.stale:
+            run.given_signature = event.view.given_signature
     elif run.outdated_since is None:
         run.outdated_since = now
     run.links.update(roster, run.roster, run.version, now)
@@ -236,14 +237,14 @@ def _holder_said(state: State, event: events.HolderSaid, _: Settings, now: float
     if run and event.run < run.number:
         state.run = None if event.closing else run  # a closing holder starts nothing
     elif run and event.ended:
-        _ended(state, run, event.ended, event.spawned, now)
+        _ended(state, run, event, now)
     elif run:
         run.pid = event.pid
         if event.killed and run.killed_at is None:
             run.killed_at = now
 
 
-def _ended(state: State, run: Run, problem: Problem, spawned: bool, now: float) -> None:
+def _ended(state: State, run: Run, event: events.HolderSaid, now: float) -> None:
     state.run = None
     for question in (
         Question.STATE,
@@ -252,9 +253,12 @@ def _ended(state: State, run: Run, problem: Problem, spawned: bool, now: float) 
         state.asked_at.pop(question, None)
     if state.closing:
         return
-    cause, state.outage = run.stop_cause or Cause.CRASH, run.stop_reason or problem
-    state.ended_by = cause if spawned else None
-    if cause in (Cause.CRASH, Cause.HANG):
+    if event.job_is_over and not run.stop_cause:  # a scheduler's epilog has ended it
+        cause, state.outage = Cause.NODES, None
+    else:
+        cause, state.outage = run.stop_cause or Cause.CRASH, run.stop_reason or event.ended
+    state.ended_by = cause if event.spawned else None
+    if state.outage and cause in (Cause.CRASH, Cause.HANG):
         delay = doubling(FIRST_BACKOFF, LONGEST_BACKOFF, max(state.failures - 1, 0))
         _fail(state, state.outage, now, delay if state.failures else 0)
         state.failures += 1

@@ -124,6 +124,7 @@ class HolderSaid:
     supervisor_restarts: int
     ended: Problem | None  # what became of that run, if it is over
     spawned: bool = True
+    job_is_over: bool = False  # its given nodes file had been emptied or changed by then
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import anyio
 import structlog
 
+from imexd import probe
 from imexd.holder import wire
 from imexd.nvidia.imex import failures
 from imexd.nvidia.imex.log import DaemonLog, last_errors
@@ -12,7 +13,7 @@ from imexd.problem import Problem
 from imexd.process.spawn import CANNOT_EXECUTE_FIX
 from imexd.supervisor.effects.holder import HolderLink
 from imexd.supervisor.policy import events
-from imexd.supervisor.policy.state import State
+from imexd.supervisor.policy.state import Run, State
 
 log = structlog.get_logger()
 
@@ -89,5 +90,11 @@ class HolderWatch:
                 int(message["restarts"]),
                 ended,
                 not message["error"],
+                bool(ended and run and _job_is_over(run)),
             )
         )
+
+
+def _job_is_over(run: Run) -> bool:
+    given = run.launch.given_nodes_file
+    return bool(given) and probe.signature(given) != run.given_signature

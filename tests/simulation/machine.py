@@ -233,6 +233,8 @@ class Watchers:
             answer = ctl.interpret(1, self._node.ctl_says or b"Failed to read the config")
         elif now - began >= self._pod.settings.hang_timeout or not imex or not (imex.state or hung):
             answer = ctl.interpret(1, _REFUSED)
+            if hung and now - began >= 30 and self._process.thawed_at < began:
+                imex.excuses.add("it hangs, and a query has waited in vain for 30 s")
         elif hung or now < answers_at:
             if hung and now - began >= self._pod.settings.ctl_timeout:
                 post(events.Answered(number, ctl.interpret(1, _REFUSED), final=False))

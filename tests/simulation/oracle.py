@@ -136,7 +136,7 @@ class Oracle:
             resource = self._rack.server.get("pods", pod.name)
             ending = not resource or "deletionTimestamp" in resource["metadata"]
             if pod.stuck and ending and not codes & {"pod-dropped", "pod-superseded"}:
-                return f"{pod} is being deleted, and does not say so"
+                return f"{pod} is being deleted, and says only {codes}"
             if (
                 pod.imex
                 and pod.imex.log_level not in (pod.node.log_level, "spoilt")

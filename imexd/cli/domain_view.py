@@ -97,6 +97,7 @@ def _timeline(survey: Json) -> str:
     rows = []
     for each in survey["incidents"]:
         when, lasted, code, cause = screen.incident_row(each)
+        lasted += "+" * (code == "import-failed")  # their end is published only now and then
         witnesses = len(each["seen_by"])
         seen = f" (seen by {counted(witnesses, 'peer')})" if witnesses else ""
         rows.append([when, lasted, listed(each["nodes"], 2), code, cause + seen])

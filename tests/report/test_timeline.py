@@ -65,6 +65,21 @@ def test_nodes_that_lose_power_together_are_one_line_and_a_later_loss_another():
     assert rack.found[1]["cause"] == "n00 has no pod in this clique"
 
 
+def test_a_pod_that_stays_away_goes_on_whatever_came_just_before_or_one_witness_says():
+    rack = Rack()
+    rack.suffer(NAMES[1:5], [fault(Link.DOWN, ["n00"])], 1000, 1010)
+    rack.suffer(NAMES[1:5], [digest.absence("n00")], 1010)
+    rack.suffer(NAMES[1:2], [], 1100)
+    assert (rack.lines(), rack.found[0]["ended_at"]) == ([("peer-absent", "n00", 4)], None)
+
+
+def test_a_new_pods_own_fault_does_not_hide_in_the_old_ones_absence():
+    rack = Rack()
+    rack.suffer(NAMES[1:3], [digest.absence("n00")], 1000, 1010)
+    rack.suffer(NAMES[1:3], [fault(Link.UNREACHABLE, ["n00"])], 1020)
+    assert rack.lines() == [("peer-absent", "n00", 2), ("peer-unreachable", "n00", 2)]
+
+
 def test_the_same_fault_of_many_nodes_is_one_line_and_explains_no_lost_link():
     rack = Rack()
     for n, name in enumerate(NAMES):

@@ -124,7 +124,7 @@ def _likely_home(cliques: Cliques, place: Place) -> Place | None:
 
 def _split(cliques: Cliques, home: Place, place: Place, names: list[str], more: str) -> Finding:
     peers = cliques[home]
-    them = listed([node.name for node in peers])
+    them = listed(sorted(node.name for node in peers))
     if len(cliques[place]) == 1:
         cliques[place][0].usable = False  # it has nobody to share memory with
     if place.domain != home.domain:

@@ -107,10 +107,10 @@ def _differing_terms(members: list[NodeState]) -> Iterator[Finding]:
         for value, names in others:
             problem = Problem(
                 "setting-differs",
-                f"{key} is {value} there, but {usual} on {listed(most)}",
+                f"{key} is {value} there, but {usual} on {listed(sorted(most))}",
                 f"give the whole clique one {key}, and restart IMEX where it changes",
             )
-            yield Finding(names, problem)
+            yield Finding(sorted(names), problem)
 
 
 def _blame(by_name: dict[str, NodeState], broken: _Pairs) -> Iterator[Finding]:

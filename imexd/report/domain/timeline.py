@@ -20,24 +20,36 @@ _LEAST_TELLING = ("peer-down", "peer-unreachable")
 @dataclass
 class _Line:
     at: float
-    until: float
+    ends: list[float]  # as each node tells it; infinite while it goes on
     code: str
     cause: str
     count: int
     nodes: set[str]
     seen_by: set[str] = field(default_factory=set)
 
+    @property
+    def until(self) -> float:
+        """A witness that has died never tells of the end, and one that restarts tells too soon."""
+        over = [end for end in self.ends if end < math.inf]
+        needed = len(self.ends) / 2 if self.seen_by else len(self.ends)
+        return max(over) if len(over) >= needed else math.inf
+
     def is_near(self, other: "_Line") -> bool:
-        if self.code == other.code == "peer-absent":  # whoever joins later sees it later
+        codes = {self.code, other.code}
+        if codes == {"peer-absent"}:  # whoever joins later sees it later
             return other.at <= self.until and self.at <= other.until
+        if "peer-absent" in codes and "peer-down" not in codes:
+            return False  # losing a pod takes IMEX down, and explains nothing else
         return abs(self.at - other.at) <= _SAME_WITHIN
 
     def take(self, other: "_Line") -> None:
         self.at, self.count = min(self.at, other.at), max(self.count, other.count)
-        # A witness that has died since never reports the end.
-        ends = [end for end in (self.until, other.until) if end < math.inf]
-        self.until = max(ends) if ends and other.seen_by else max(self.until, other.until)
+        self.nodes |= other.nodes
         self.seen_by |= other.seen_by
+        if other.code == self.code:
+            self.ends += other.ends
+        elif self.code in _LEAST_TELLING and other.code != "peer-down":
+            self.code, self.cause, self.ends = other.code, other.cause, other.ends
 
 
 def merge(incidents: Iterable[tuple[str, Incident]], since: float) -> list[Json]:
@@ -45,7 +57,7 @@ def merge(incidents: Iterable[tuple[str, Incident]], since: float) -> list[Json]
     own, witnessed = [], []
     for node, each in sorted(incidents, key=lambda pair: (pair[1]["at"], pair[0])):
         until = math.inf if each["ended_at"] is None else each["ended_at"]
-        line = _Line(each["at"], until, each["code"], each["cause"], each["count"], {node})
+        line = _Line(each["at"], [until], each["code"], each["cause"], each["count"], {node})
         if subject := digest.subject(each):
             witnessed += _by_subject(line, node, subject)
         else:
@@ -63,7 +75,7 @@ def _by_subject(line: _Line, witness: str, subject: str) -> list[_Line]:
     names = [name for name in re.split(", | and ", subject) if not name.endswith(" more")]
     sentence = digest.SENTENCES[line.code]
     return [
-        _Line(line.at, line.until, line.code, sentence, line.count, {name}, {witness})
+        _Line(line.at, line.ends[:], line.code, sentence, line.count, {name}, {witness})
         for name in names
     ]
 
@@ -80,14 +92,10 @@ def _fold(lines: list[_Line]) -> list[_Line]:
     for line in lines:
         wording = line.code, re.sub(r"\S*\d\S*", "", line.cause)
         same = kinds.setdefault(frozenset(line.nodes) if line.seen_by else wording, [])
-        if not same or not same[-1].is_near(line):
+        if first := next(filter(line.is_near, reversed(same)), None):
+            first.take(line)
+        else:
             same.append(line)
-            continue
-        first = same[-1]
-        first.take(line)
-        first.nodes |= line.nodes
-        if first.code in _LEAST_TELLING and line.code != "peer-down":
-            first.code, first.cause = line.code, line.cause
     return [line for same in kinds.values() for line in same]
 
 
@@ -98,7 +106,7 @@ def _pair_up(lines: list[_Line]) -> list[_Line]:
         mirrored = (k for k in kept if (k.nodes, k.seen_by) == (line.seen_by, line.nodes))
         if first := next(filter(line.is_near, mirrored), None):
             first.take(line)
-            first.nodes, first.seen_by = first.seen_by, set()
+            first.seen_by = set()
             first.cause = "there is no link between them"
         else:
             kept.append(line)
@@ -124,7 +132,6 @@ def _together(lines: list[_Line]) -> list[_Line]:
         )
         if first := next((k for k in ends if abs(k.at - line.at) <= _SAME_WITHIN), None):
             first.take(line)
-            first.nodes |= line.nodes
         else:
             kept.append(line)
     return kept

@@ -1,6 +1,7 @@
 """The hooks. A Prolog that fails drains its node, so only a node's own fault may fail it."""
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ _CAUSED_BY_PEERS = "imex-recovering", "imex-waiting", "too-few-links", "too-few-
 # And for these while the job's list of nodes is, or there is none.
 _CAUSED_BY_THE_LIST = "bad-nodes-file", "unreadable"
 _LOOK_AT_JOB_EVERY = 10
+_BLIP = 15  # a node that was ready this recently is not drained; imexd may only be reloading
 _TIME_TO_STOP_JOB = 30
 # slurmd starts the job when the Prolog ends, unless it has heard from slurmctld by then.
 _TIME_FOR_SLURMD_TO_HEAR = 2
@@ -126,15 +128,19 @@ class Prolog:
         return problem if problem and problem.code not in self._not_our_fault else None
 
     def _wait(self, look: Callable[[float], Verdict]) -> Verdict:
-        looked_at = time.monotonic()
-        for verdict in waiting.verdicts(look, looked_at, self._slurm.deadline):
-            due = time.monotonic() >= looked_at + _LOOK_AT_JOB_EVERY and self._allocation.job
-            if due and not verdict.passed and not self._own_fault(verdict):
-                looked_at = time.monotonic()
+        asked_at, well_at, while_well = time.monotonic(), -math.inf, Verdict()
+        for verdict in waiting.verdicts(look, asked_at, self._slurm.deadline):
+            if verdict.passed or self._own_fault(verdict):
+                continue
+            if not verdict.problem:
+                well_at, while_well = time.monotonic(), verdict
+            if self._allocation.job and time.monotonic() >= asked_at + _LOOK_AT_JOB_EVERY:
+                asked_at = time.monotonic()
                 with contextlib.suppress(ImexdError):
                     if not self._going_job():  # its nodes are not free until we have ended
                         break
-        return verdict
+        is_blip = verdict.problem and time.monotonic() < well_at + _BLIP
+        return while_well if is_blip else verdict
 
     def _going_job(self) -> Job | None:
         job = self._slurm.job(self._allocation.job)

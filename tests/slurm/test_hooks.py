@@ -99,6 +99,15 @@ def test_only_a_nodes_own_fault_drains_it(slurm, prolog, code, scope, drains):
     assert slurm.orders == ([] if drains else HELD)
 
 
+def test_a_reload_at_the_deadline_does_not_drain_a_node_that_waits_for_a_peer(
+    slurm, prolog, monkeypatch
+):
+    monkeypatch.setattr(waiting, "verdicts", lambda *_: [DOWN, Verdict(Problem("not-running", ""))])
+    prolog(DOWN)
+
+    assert slurm.orders == HELD
+
+
 @pytest.mark.parametrize(
     ("beside", "nodes", "gpus", "writes", "orders"),
     [

@@ -88,6 +88,7 @@ def test_a_job_gets_a_linked_imex_that_others_leave_alone_and_the_epilog_stops(s
     job = submit(first, f"-N2 --wrap '{script}'")
     eventually(lambda: first.succeeds("test -e /tmp/status"))
     assert is_linked(json.loads(first.run("cat /tmp/status")))
+    assert "linked to" in first.run("setpriv --reuid 65534 imexd wait")
     before = on_each(slurm, lambda guest: guest.imex_state())
     for guest in slurm:
         assert guest.run(f"cat {NODES_FILE}").split() == [each.address for each in slurm]

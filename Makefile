@@ -33,7 +33,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.bench $(ARGS)
 
 mutants: .venv/.dev
-	$(BIN)/python -m benchmarks.mutants
+	$(BIN)/python -m benchmarks.mutants $(ARGS)
 
 picture: .venv/.dev
 	$(BIN)/python docs/picture.py

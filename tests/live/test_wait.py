@@ -94,3 +94,20 @@ def test_callers_share_a_reading_and_idle_ones_hold_up_nobody(fleet):
         assert wait(node) == {}
     assert node.status["supervisor"]["restarts"] == 0
     assert "Traceback" not in node.log_file.read_text()
+
+
+def test_a_link_that_is_up_in_one_direction_only_does_not_pass(fleet):
+    node, peer = fleet.with_given_file(2)
+    peer.machine.set(retry=3600)
+    start_ready(peer)
+    start_ready(node)
+
+    until(lambda: wait(node, timeout=0) == {peer.address: "peer-unreachable"})
+    assert node.links == {peer.address: "connected"}
+
+
+def test_in_a_pod_a_peer_goes_by_its_node_its_address_and_its_slot_name(rack):
+    node, peer = start_ready(rack.add()), start_ready(rack.add())
+    (line,) = until(lambda: [line for line, address in node.lines if address == peer.address])
+
+    assert wait(node, "--nodes", f"{node.name},{peer.name},{peer.address},{line}") == {}

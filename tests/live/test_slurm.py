@@ -15,9 +15,12 @@ def slurm(tmp_path):
     return Slurm(tmp_path / "slurm")
 
 
-def is_down(node):
+def is_down_and_blameless(node):
     status = node.status
-    return status["phase"] == "waiting-for-peers" and not status["daemon"]["pid"]
+    daemon = status["daemon"]
+    blamed = daemon["last_failure"] or daemon["restarts"]["crash"]
+    blamed = blamed or "imex-exited" in status["incident_counts"]
+    return status["phase"] == "waiting-for-peers" and not daemon["pid"] and not blamed
 
 
 def test_a_job_starts_only_once_linked_and_imex_stays_down_after_it(fleet, slurm):
@@ -36,7 +39,7 @@ def test_a_job_starts_only_once_linked_and_imex_stays_down_after_it(fleet, slurm
     assert (slurm.hook(node, "epilog").returncode, node.ready) == (0, True)
     slurm.allocate(node.address, peer.address)
     assert (slurm.hook(node, "epilog").returncode, node.ready) == (0, False)
-    until(lambda: is_down(node))
+    until(lambda: is_down_and_blameless(node))
 
     # As the released script was run: with no job, and the list in the other variable.
     slurm.allocate(node.address)
@@ -48,7 +51,7 @@ def test_a_job_starts_only_once_linked_and_imex_stays_down_after_it(fleet, slurm
     pid = node.status["daemon"]["pid"]
     node.nodes_file.write_text("")  # a vendor's epilog
     os.kill(pid, signal.SIGKILL)
-    until(lambda: is_down(node))
+    until(lambda: is_down_and_blameless(node))
     assert node.starts == 2
 
 

@@ -101,6 +101,7 @@ def test_a_job_gets_a_linked_imex_that_others_leave_alone_and_the_epilog_stops(s
     for guest in slurm:
         status = guest.status()
         assert (status["phase"], guest.imex_pids()) == ("waiting-for-peers", [])
+        assert status["daemon"]["last_failure"] is None
     assert states(first) == ["idle", "idle"]
 
 

@@ -15,6 +15,8 @@ T = TypeVar("T")
 WATCH_SECONDS = (60, 90)
 _PUNCTUAL = 3  # how far from its time a watch may end
 _HEALTHY_WATCH = 10
+# An overloaded server ends watches early, and must not get a list for each of them.
+_LIST_GAP = 60
 # A restarted server makes every node list again. This spreads them out.
 RELIST_SPREAD = 10
 
@@ -41,9 +43,9 @@ def named(name: str) -> dict[str, str]:
 class Mirror(Generic[T]):
     """Keeps only what `parse` takes from each object, and calls `changed` from its own worker.
 
-    A watch is resumed only if the last one ended on time. After any other end the server may have
-    been restored from a backup, and would accept a watch from a version that it never reached or
-    has given out twice. So the mirror lists again, and a quiet cluster pays nothing.
+    After a watch that did not end on time the server may have been restored from a backup, and
+    would accept a watch from a version that it never reached or has given out twice. So the mirror
+    lists again, and a quiet cluster pays nothing.
     """
 
     def __init__(
@@ -64,10 +66,10 @@ class Mirror(Generic[T]):
         self._position = 0
         self._newest_seen: int | None = not_older_than  # None: ask for the very latest
         self._written: list[Json] = []  # since the last list began, if it is still under way
-        self._must_list = True
+        self._must_list, self._doubted = True, False
         self._lock = threading.Lock()
         self._watch: Watch | None = None
-        self._opened_at = self._ends_at = self._retry_at = 0.0
+        self._listed_at = self._opened_at = self._ends_at = self._retry_at = 0.0
         self._backoff = Backoff(runtime.random)
         job = f"watching {path.rpartition('/')[2]}"
         self._worker = runtime.worker(job, self._pass, self._start_over, self._close_watch)
@@ -142,12 +144,14 @@ class Mirror(Generic[T]):
             newer = [each for each in self._written if version_of(each) > self._position]
             for resource in (*field(answer, "items", []), *newer):
                 self._put(resource)
-        self.listed = True
+        self.listed, self._doubted, self._listed_at = True, False, self._runtime.now()
         self._changed()
 
     def _open_watch(self) -> None:
         query = {"resourceVersion": str(self._position), "allowWatchBookmarks": "true"}
         seconds = self._runtime.random.randint(*WATCH_SECONDS)
+        if self._doubted:
+            seconds = max(1, round(self._listed_at + _LIST_GAP - self._runtime.now()))
         self._watch = self._api.watch(
             self._path, {**self._selector, **query}, seconds, self._worker.wake
         )
@@ -158,10 +162,7 @@ class Mirror(Generic[T]):
     def _follow(self, watch: Watch) -> float:
         events = watch.read()
         if events is None:
-            if abs(self._runtime.now() - self._ends_at) < _PUNCTUAL:
-                self._close_watch()
-            else:
-                self._start_over(self.problem)
+            self._watch_ended(self._runtime.now())
             return 0
         changed = False
         with self._lock:
@@ -173,6 +174,15 @@ class Mirror(Generic[T]):
         if changed:
             self._changed()
         return 0 if events else WATCH_SECONDS[1]
+
+    def _watch_ended(self, now: float) -> None:
+        self._doubted |= abs(now - self._ends_at) >= _PUNCTUAL
+        if self._doubted and now >= self._listed_at + _LIST_GAP - _PUNCTUAL:
+            self._start_over(self.problem)
+            return
+        self._close_watch()
+        if self._doubted:
+            self._retry_at = now + self._backoff.next_delay()
 
     def _failed(self, error: ApiError) -> None:
         if error.status == 410:  # routine: our position is too old

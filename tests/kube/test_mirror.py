@@ -66,20 +66,30 @@ def test_an_outage_keeps_the_copy_and_is_retried_ever_more_slowly(scene):
 
 
 @pytest.mark.parametrize("writes_since", [0, 50], ids=["behind", "has overtaken"])
-def test_a_restored_server_is_read_anew_whatever_its_version(scene, writes_since):
+@pytest.mark.parametrize(("how", "within"), [("abruptly", 10), ("cleanly", 70)])
+def test_a_restored_server_is_read_anew_whatever_its_version(scene, writes_since, how, within):
     backup = copy.deepcopy(scene.api.store.history)
     for number in range(10):
         scene.put("lost", str(number))
     assert scene.after(1) == ["first", "lost9"]
 
-    scene.api.cut()
+    scene.api.cut(how)
     scene.api.store = Store()
     for kind, _, resource in backup:
         scene.api.store.put(kind, resource)
     scene.put("new")
     for number in range(writes_since):
         scene.api.put("events", str(number))
-    assert scene.after(10) == ["first", "new"]
+    assert scene.after(within) == ["first", "new"]
+
+
+def test_a_server_that_keeps_ending_watches_gets_one_list_a_minute(scene):
+    for _ in range(50):
+        scene.api.cut("cleanly")
+        scene.after(12)
+    scene.put("second")
+    assert scene.after(1) == ["first", "second"]
+    assert 8 <= scene.api.count("GET", "pods") <= 11
 
 
 def test_our_own_write_shows_at_once_and_never_undoes_a_later_one(scene):

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 
-from imexd.kube.api import refusal
+from imexd.kube.api import ApiError, refusal
 from imexd.problem import unexpected
 from imexd.runtime import REST_AFTER_A_BUG, Runtime
 from imexd.sim.store import Store, matches, merge
@@ -89,8 +89,10 @@ class MemoryWatch:
         return math.inf
 
     def read(self):
-        if self.broken:
+        if self.broken == "cleanly":
             return None
+        if self.broken:
+            raise ApiError(0, "api-unreachable", "connection reset", "")
         events = []
         for kind, before, after in self._api.store.history[self._position :]:
             self._position += 1
@@ -123,9 +125,9 @@ class MemoryApi:
     def delete(self, kind, name):
         self._changed(self.store.delete(kind, name))
 
-    def cut(self):
+    def cut(self, how="abruptly"):
         for watch in self.watches:
-            watch.broken = True
+            watch.broken = how
         self._changed(None)
 
     def count(self, method, kind):

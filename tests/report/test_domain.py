@@ -165,6 +165,10 @@ def test_a_node_that_has_lost_a_gpu_cannot_run_a_job_whichever_version_says_so()
         assert judged([*rack(2), sick])[:2] == ([("fabric-failed", "z")], ["z"])
 
 
+def test_it_is_never_green_while_a_ready_node_cannot_run_a_job():
+    assert judged([*rack(2), pod("z", 2, usable=False)])[0] == [("too-few-links", "z")]
+
+
 @pytest.mark.parametrize("living", [1, 8, 17])
 def test_nodes_that_are_powered_off_are_silent_and_nobody_blames_a_firewall(living):
     links = {"connected": f"0-{living - 1}", "unreachable": f"{living}-17"}

@@ -26,7 +26,7 @@ from imexd.supervisor.effects.files import history_path
 from imexd.text import content_lines, one_line
 from imexd.version import VERSION
 
-WITHIN = 20  # of the 30 s that are promised, the rest is for starting and packing
+WITHIN = 22  # of the 30 s that are promised, the rest is for starting and packing
 _LOG = "imexd.log"
 
 
@@ -96,7 +96,7 @@ class Node:
 
     def doctor(self, part: Part) -> None:
         # With less patience than ours, so that it gets to say that nvidia-smi hangs.
-        environ = {**self._environ, "IMEXD_SMI_TIMEOUT": str(WITHIN / 2)}
+        environ = {**self._environ, "IMEXD_SMI_TIMEOUT": str(WITHIN // 3)}
         part.run(Command([sys.executable, "-P", "-m", "imexd", "doctor"], environ))
 
     def config(self, path: Path, part: Part) -> None:

@@ -3,11 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from imexd.problem import Problem
 from imexd.records import Json, field
 from imexd.report.domain import absences, links
 from imexd.report.domain.absences import Seat
 from imexd.report.domain.nodes import Finding, NodeState, Place
+from imexd.status.model import Phase
 from imexd.text import one_line
+
+# For when no other problem explains why a ready node cannot run a job.
+_UNLINKED = Problem(
+    "too-few-links",
+    "IMEX is READY, but not yet linked to most of its peers",
+    "if this lasts, run `imexd status` there",
+)
 
 
 def survey(
@@ -30,6 +39,10 @@ def survey(
     seats = absences.empty_seats(cliques, leases)
     for place, finding in absences.judge(cliques, seats):
         found[place].append(finding)
+    for place, members in cliques.items():
+        unfit = [node.name for node in members if node.phase == Phase.READY and not node.usable]
+        if unfit and not found[place] and len(members) > 1:
+            found[place].append(Finding(unfit, _UNLINKED))
     missed = defaultdict(list)
     for seat in seats:
         missed[seat.place].append({"node": seat.node, "slot": seat.slot})

@@ -136,6 +136,7 @@ def boot(source, number, folder):
             *("-device", "virtio-rng-pci"),
         ],
         stdin=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C must not take it from under the clean-up
     )
     try:
         yield guest

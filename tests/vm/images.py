@@ -36,21 +36,19 @@ def _buildah(store, *arguments):
     return run("unshare", "--mount", "buildah", *where, *arguments).stdout.strip()
 
 
-def _derive(store, image, tag, script="true", command="imexd run"):
-    container = _buildah(store, "from", image)
-    _buildah(store, "run", "--isolation=chroot", container, "sh", "-ec", script)
+def _build(store):
+    _buildah(store, "build", "--layers", *BUILD_OPTIONS, f"--build-arg=BASE={BASE}", "-t=app", ROOT)
+
+
+def _publish(store, tag, script="", command="imexd run"):
+    container = _buildah(store, "from", "localhost/app")
+    if script:
+        _buildah(store, "run", "--isolation=chroot", container, "sh", "-ec", script)
     _buildah(store, "config", "--cmd", command, container)
-    _buildah(store, "commit", "--rm", container, tag)
-
-
-def _build(store, tag):
+    # `buildah push` would compress every layer again.
     _buildah(
-        store, "build", "--layers", *BUILD_OPTIONS, f"--build-arg=BASE={BASE}", "--tag", tag, ROOT
+        store, "commit", "--rm", "--disable-compression", container, f"oci:{store}/layout:{tag}"
     )
-
-
-def _push(store, tag):
-    _buildah(store, "push", "--disable-compression", tag, f"oci:{store}/layout:{tag}")
 
 
 def _store():
@@ -58,8 +56,8 @@ def _store():
 
     def build(store):
         import_base(lambda *arguments: _buildah(store, *arguments))
-        _build(store, "libraries")
-        _push(store, "libraries")
+        _build(store)
+        _publish(store, "libraries")
 
     return layer("store", (base.name, [(ROOT / n).read_text() for n in _FOR_LIBRARIES]), build)
 
@@ -70,12 +68,11 @@ def build_images():
     sources = [*sorted((ROOT / "imexd").rglob("*.py")), ROOT / "pyproject.toml"]
 
     def build(_):
-        _build(store, CURRENT)
-        _derive(store, CURRENT, NEXT, _RENUMBER)
-        _derive(store, CURRENT, BROKEN, _BREAK)
-        _derive(store, CURRENT, "pause", command="sleep infinity")
-        for tag in (CURRENT, NEXT, BROKEN, "pause"):
-            _push(store, tag)
+        _build(store)
+        _publish(store, CURRENT)
+        _publish(store, NEXT, _RENUMBER)
+        _publish(store, BROKEN, _BREAK)
+        _publish(store, "pause", command="sleep infinity")
 
     layer("images", (store.name, [(path.name, path.read_text()) for path in sources]), build)
     return store

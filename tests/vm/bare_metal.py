@@ -24,6 +24,7 @@ def installed(guests):
     def install(guest):
         guest.install_driver()
         guest.write("/etc/nvidia-imex/config.cfg", STOCK_CONFIG)
+        guest.write("/etc/default/imexd", "IMEXD_CTL_TIMEOUT=60\nIMEXD_HANG_TIMEOUT=10m\n")
         if guest.succeeds("test -L /usr/local/bin/imexd"):  # once is slow enough
             guest.run("systemctl start imexd")
         else:

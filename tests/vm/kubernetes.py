@@ -102,10 +102,10 @@ class Kubernetes:
         return self.attempt(f"kubectl -n imexd exec {name} -c {container} -- {command}")
 
     def status(self, guest):
-        """Empty until its pod is Ready."""
-        if not self.supervisor(guest).get("ready"):
-            return {}
-        return json.loads(self.execute(guest, "imexd status --json").stdout or "{}")
+        """The pod's status.json. Reading it from the guest costs far less than `kubectl exec`."""
+        uid = self.pods().get(guest.name, {}).get("metadata", {}).get("uid")
+        path = f"/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/state/status.json"
+        return json.loads(guest.attempt(f'echo "$(<{path})"').stdout.strip() or "{}")
 
     def evidence(self):
         each = "kubectl -n imexd logs -l app.kubernetes.io/name=imexd --prefix --tail 30 -c"

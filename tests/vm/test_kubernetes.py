@@ -12,13 +12,21 @@ from tests.vm.guest import OPERATOR_ROOT, Guest, eventually, is_linked, on_each
 from tests.vm.images import BROKEN, CURRENT, NEXT, REGISTRY, REPOSITORY
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
+_PATIENT = """
+upgradeGuard: true
+extraArgs: [--ctl-timeout=60, --hang-timeout=10m]
+probes:
+  startup: {periodSeconds: 5, timeoutSeconds: 60}
+  readiness: {periodSeconds: 8, timeoutSeconds: 60}
+  liveness: {periodSeconds: 60, timeoutSeconds: 60}
+"""
 
 
 def linked(kubernetes, version=CURRENT):
-    """Wait until both supervisors have that version and see their link."""
+    """Wait until both pods are Ready, and their supervisors have that version and a link."""
 
     def status_of(guest):
-        status = kubernetes.status(guest)
+        status = kubernetes.status(guest) if kubernetes.supervisor(guest).get("ready") else {}
         return is_linked(status) and status["supervisor"]["version"] == version and status
 
     return on_each(kubernetes.guests, lambda guest: eventually(lambda: status_of(guest)))
@@ -33,14 +41,22 @@ def installed(kubernetes):
         "helm install imexd manifests/chart -n imexd --create-namespace "
         f"--set image.repository={REPOSITORY}"
     )
-    eventually(lambda: "running" in kubernetes.supervisor(second).get("state", {}))
-    eventually(lambda: "missing-binary" in kubernetes.execute(second, "imexd status --json").stdout)
+    eventually(lambda: "missing-binary" in json.dumps(kubernetes.status(second)))
     second.install_driver(OPERATOR_ROOT)
     return linked(kubernetes)
 
 
+@pytest.fixture(scope="module")
+def for_jobs(kubernetes, installed):
+    """New pods with the values for jobs, and with probes that leave the guests some time."""
+    kubernetes.run("helm upgrade imexd manifests/chart -n imexd --reuse-values -f -", _PATIENT)
+    kubernetes.run(blocks("running-jobs.md", "With the chart and a shared channel")[0])
+    kubernetes.run(blocks("deploy-helm.md", "Change anything else", CLIQUE=DEFAULTS["clique"])[0])
+    return linked(kubernetes)
+
+
 @pytest.fixture
-def undisturbed(kubernetes, installed):
+def undisturbed(kubernetes, for_jobs):
     """Fails the test if IMEX, its names or its connections are not the same afterwards."""
     linked(kubernetes)
     before = on_each(kubernetes.guests, Guest.imex_state)
@@ -61,6 +77,10 @@ def test_with_only_the_image_set_both_kinds_of_driver_form_a_linked_domain(kuber
     look = blocks("deploy-helm.md", "Install")[0].splitlines()[-1]
     eventually(lambda: "2 of 2 nodes ready" in kubernetes.attempt(look).stdout)
     assert "READY" in kubernetes.run("kubectl -n imexd logs ds/imexd -c imexd")
+
+
+def test_new_pods_get_their_slots_back(installed, for_jobs):
+    assert [status["slot"] for status in for_jobs] == [status["slot"] for status in installed]
 
 
 def test_set_image_upgrades_survives_a_bad_image_and_rolls_back(kubernetes, undisturbed):
@@ -98,12 +118,7 @@ def test_imex_outlives_an_out_of_memory_kill_and_a_debug_container(kubernetes, u
     eventually(lambda: kubernetes.run(f"kubectl -n imexd get pod {pod} -o jsonpath='{debugged}'"))
 
 
-def test_an_unprivileged_job_passes_the_gate_and_opens_its_channel(kubernetes, installed):
-    slots = [status["slot"] for status in installed]
-    kubernetes.run(blocks("running-jobs.md", "With the chart and a shared channel")[0])
-    kubernetes.run(blocks("deploy-helm.md", "Change anything else", CLIQUE=DEFAULTS["clique"])[0])
-    assert [status["slot"] for status in linked(kubernetes)] == slots
-
+def test_an_unprivileged_job_passes_the_gate_and_opens_its_channel(kubernetes, for_jobs):
     for guest in kubernetes.guests:
         gpus = {"status": {"capacity": {"nvidia.com/gpu": "4"}}}
         kubernetes.cluster.call("PATCH", f"/api/v1/nodes/{guest.name}/status", gpus)
@@ -123,7 +138,7 @@ def take_out(kubernetes, guest):
     assert not guest.imex_pids()
 
 
-def test_a_driver_upgrade_and_a_tray_swap_leave_the_other_node_alone(kubernetes, installed):
+def test_a_driver_upgrade_and_a_tray_swap_leave_the_other_node_alone(kubernetes, for_jobs):
     first, second = kubernetes.guests
     pids, slot = first.imex_pids(), linked(kubernetes)[1]["slot"]
     assert "in use" in second.attempt("rmmod fake_nvidia").stderr
@@ -144,11 +159,8 @@ def test_a_driver_upgrade_and_a_tray_swap_leave_the_other_node_alone(kubernetes,
     assert first.imex_pids() == pids
 
 
-def test_uninstalling_stops_imex_and_takes_the_label_off(kubernetes, installed):
+def test_uninstalling_stops_imex_and_takes_the_label_off(kubernetes, for_jobs):
     labelled = "kubectl get nodes -l imexd/ready -o name"
-    kubernetes.run(
-        "helm upgrade imexd manifests/chart -n imexd --reuse-values --set labelNode=true"
-    )
     eventually(lambda: kubernetes.run(labelled))
 
     kubernetes.run(blocks("maintenance.md", "Uninstall")[0])

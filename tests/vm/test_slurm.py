@@ -36,9 +36,9 @@ PartitionName=all Nodes=ALL Default=YES
 
 
 def configure(guests, **variables):
-    variables = {"IMEXD_NODES_FILE": NODES_FILE, "IMEXD_CHANNELS": 0} | variables
+    """The last line for a variable counts."""
     text = "".join(f"{name}={value}\n" for name, value in variables.items())
-    on_each(guests, lambda guest: guest.write("/etc/default/imexd", text))
+    on_each(guests, lambda guest: guest.run("cat >>/etc/default/imexd", data=text.encode()))
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def slurm(bare_metal):
     first, second = bare_metal
     documented = (ROOT / "docs/slurm.md").read_text().partition("```ini\n")[2].partition("```")[0]
     conf = CONF.format(first.address, second.address) + documented
-    configure(bare_metal)
+    configure(bare_metal, IMEXD_NODES_FILE=NODES_FILE, IMEXD_CHANNELS=0)
 
     def start(guest):
         guest.write("/etc/slurm/slurm.conf", conf)
@@ -115,7 +115,7 @@ def test_rack_wide_it_only_gates_and_a_cut_link_drains_nobody(slurm):
     assert first.run(f"cat /tmp/slurm-{job}.out").count("channel0") == 2
     before = on_each(slurm, lambda guest: guest.imex_pids())
 
-    configure(slurm, IMEX_PROLOG_SCOPE="rack", IMEX_PROLOG_TIMEOUT=1)
+    configure(slurm, IMEX_PROLOG_TIMEOUT=1)
     second.simulate(blocked=first.address)
     try:
         eventually(lambda: not is_linked(first.status()))
@@ -139,7 +139,7 @@ def test_a_broken_peer_is_drained_alone_and_the_job_does_not_start(slurm):
     first.write(NODES_FILE, f"{first.address}\n{second.address}\n")
     second.simulate(faults="crash")
     eventually(lambda: (now := first.status())["ready"] and now["slot"] == 0)
-    configure(slurm, IMEX_PROLOG_TIMEOUT=8)
+    configure(slurm, IMEX_PROLOG_SCOPE="job", IMEX_PROLOG_TIMEOUT=8)
 
     record = settled(first, submit(first, "-N2 --wrap 'touch /tmp/ran'"))
 

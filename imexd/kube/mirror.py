@@ -58,7 +58,7 @@ class Mirror(Generic[T]):
         changed: Callable[[], None],
         not_older_than: int = 0,
     ) -> None:
-        self.listed = False
+        self.listed = 0  # how often
         self.problem: Problem | None = None
         self._api, self._runtime, self._path, self._selector = api, runtime, path, selector
         self._parse, self._changed = parse, changed
@@ -144,7 +144,7 @@ class Mirror(Generic[T]):
             newer = [each for each in self._written if version_of(each) > self._position]
             for resource in (*field(answer, "items", []), *newer):
                 self._put(resource)
-        self.listed, self._doubted, self._listed_at = True, False, self._runtime.now()
+        self.listed, self._doubted, self._listed_at = self.listed + 1, False, self._runtime.now()
         self._changed()
 
     def _open_watch(self) -> None:

@@ -49,13 +49,17 @@ class Roster:
 
     @functools.cached_property
     def digest(self) -> str:
-        return f"{zlib.crc32(' '.join(self.nodes).encode()):08x}"
+        return digest_of(self.nodes)
 
     def node_id(self, member: Member) -> int | None:
         """The member's line in the nodes file, which is how IMEX refers to it."""
         if self.addressing != IPS:
             return member.slot if member.slot < len(self.nodes) else None
         return self.nodes.index(member.address) if member.address in self.nodes else None
+
+
+def digest_of(nodes: tuple[str, ...]) -> str:
+    return f"{zlib.crc32(' '.join(nodes).encode()):08x}"
 
 
 class View(NamedTuple):

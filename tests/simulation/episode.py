@@ -73,10 +73,13 @@ def _play(rack, count, faults):
         undo()
     rack.note("all faults have ended")
     _within(rack, HEALS_WITHIN, oracle.what_is_not_whole)
-    writes = sum(node.writes for node in rack.nodes)
-    rack.clock.run(15)
-    writes = sum(node.writes for node in rack.nodes) - writes
-    require(writes <= 3 * len(rack.nodes), f"a whole rack made {writes} writes in 15 s")
+
+    def what_goes_on():
+        before = sum(node.writes for node in rack.nodes)
+        rack.clock.run(12)
+        return sum(node.writes for node in rack.nodes) > before and "the rack keeps writing"
+
+    _within(rack, 50, what_goes_on)
 
 
 def run(seed, count=FAULTS_AN_EPISODE):

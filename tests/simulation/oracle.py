@@ -135,7 +135,11 @@ class Oracle:
             codes = {each["code"] for each in (status["reason"], *status["warnings"])}
             resource = self._rack.server.get("pods", pod.name)
             ending = not resource or "deletionTimestamp" in resource["metadata"]
-            if pod.stuck and ending and not codes & {"pod-dropped", "pod-superseded", "api-not-found"}:
+            if (
+                pod.stuck
+                and ending
+                and not codes & {"pod-dropped", "pod-superseded", "api-not-found"}
+            ):
                 return f"{pod} is being deleted, and says only {codes}"
             if (
                 pod.imex

@@ -7,7 +7,8 @@ from tests.simulation import episode
 from tests.simulation.rack import SOURCES
 
 
-@pytest.mark.parametrize("seed", range(2 * len(SOURCES)))
+# A rack of each source, and seeds that have found faults in imexd.
+@pytest.mark.parametrize("seed", [*range(len(SOURCES)), 13, 21, 161, 233, 301])
 def test_no_guarantee_is_broken_and_the_rack_heals(seed):
     result = episode.run(seed)
     assert not result.violation, episode.report(result)

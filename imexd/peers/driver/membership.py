@@ -54,6 +54,7 @@ class RowMembership:
         self._node, self._address, self._earlier = pod.node, settings.pod_ip, earlier
         self._addressing = IPS if settings.addressing == IPS else NAMES
         self._names = nodes_file.SlotNames(settings, domain, earlier)
+        self._addresses = nodes_file.Addresses(self._address)
         self._pods = PodSurvey(api, runtime, settings, pod, labels)
         self._queue = JoinQueue()
         self._record_at = self._reread_at = 0.0
@@ -66,6 +67,7 @@ class RowMembership:
 
     def step(self, held: Roster | None, *, serving: bool | None) -> Step:
         resource, clique = self._table.resource(), self._candidate.clique
+        self._addresses.note_lists(self._table.mirror.listed, held, self._runtime.now())
         if absence := self._table.absence(resource):
             return self._look_for_table(View(held, absence, (absence,) if held else ()))
         if not held and self._addressing == NAMES and self._candidate.names_work is False:
@@ -180,7 +182,8 @@ class RowMembership:
 
     def _lines(self, resource: Json, seen: Rows, held: Roster | None) -> nodes_file.Lines:
         if self._addressing == IPS:
-            return nodes_file.addresses(resource, seen, held, self._address)
+            now = self._runtime.now()
+            return self._addresses.lines(resource, seen, held, self._pods.digests, now)
         return self._names.lines(resource, held, self._pods.digests)
 
     def _roster(self, seen: Rows, index: int, nodes: tuple[str, ...], since: float) -> Roster:

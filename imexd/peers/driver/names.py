@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from imexd.peers.model import NAMES, Member, Roster
+from imexd.peers.model import digest_of
 
 PLAIN, HASHED, UNPADDED = "plain", "hashed", "unpadded"
 _KNOWN = (PLAIN, HASHED, UNPADDED)
@@ -39,7 +39,7 @@ def form_of(line: str, domain: str) -> str | None:
 
 def digest(form: str, domain: str, slots: int) -> str:
     """What an imexd that runs this form has in its report."""
-    return Roster("", NAMES, slot_names(form, domain, slots), Member(0, "", ""), ()).digest
+    return digest_of(slot_names(form, domain, slots))
 
 
 def choose(hints: Iterable[str | None], running: list[str], domain: str, slots: int) -> str:

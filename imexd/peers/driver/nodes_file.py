@@ -7,12 +7,14 @@ from imexd import files
 from imexd.peers.driver import names
 from imexd.peers.driver.rows import Rows
 from imexd.peers.driver.tables import FORM_ANNOTATION
-from imexd.peers.model import Roster
+from imexd.peers.model import Roster, digest_of
 from imexd.peers.pods.objects import annotation
 from imexd.problem import ImexdError, Problem
 from imexd.records import Json, field
 from imexd.settings import Settings
 from imexd.text import decode
+
+_OWNERS_HAVE_LOOKED = 120  # even those whose connection had gone silent
 
 
 class Lines(NamedTuple):
@@ -49,24 +51,59 @@ class SlotNames:
         return Lines(nodes, Problem("slot-names-differ", cause, fix))
 
 
-def addresses(resource: Json, rows: Rows, held: Roster | None, own_address: str) -> Lines:
+class Addresses:
     """Nothing starts or changes unless the rows of all cliques number exactly `numNodes`."""
-    there, wanted = len(field(resource, "status.nodes", [])), field(resource, "spec.numNodes", 0)
-    found = rows.addresses
-    sound = own_address in found and all(found) and len(set(found)) == len(found)
-    if there == wanted and sound:
-        if not held or set(found) != set(held.nodes):
-            return Lines(found)
+
+    def __init__(self, own: str) -> None:
+        self._own, self._lists_seen = own, 0
+        self._trusted_at = 0.0
+
+    def note_lists(self, lists: int, held: Roster | None, now: float) -> None:
+        """Rows that were read anew may be a backup's, until their owners have put them right."""
+        if lists != self._lists_seen and held:
+            self._trusted_at = now + _OWNERS_HAVE_LOOKED
+        self._lists_seen = lists
+
+    def lines(
+        self, resource: Json, rows: Rows, held: Roster | None, running: list[str], now: float
+    ) -> Lines:
+        found = rows.addresses
+        there, wanted = (
+            len(field(resource, "status.nodes", [])),
+            field(resource, "spec.numNodes", 0),
+        )
+        if (
+            there != wanted
+            or self._own not in found
+            or not all(found)
+            or len(set(found)) < len(found)
+        ):
+            return Lines(held.nodes if held else (), _incomplete(there, wanted))
+        if not held:
+            return Lines(self._as_most_run(found, running))
+        if set(found) != set(held.nodes):
+            return Lines(found if now >= self._trusted_at else held.nodes)
+        nodes = self._as_most_run(held.nodes, [*running, held.digest])
         cause = "the rows are no longer in the order of this node's nodes file"
-        fix = "a node that joins now will be refused; when no job runs, delete the clique's pods"
-        reordered = Problem("rows-reordered", cause, fix)
-        return Lines(held.nodes, None if found == held.nodes else reordered)
+        fix = "a node that joins now may be refused; when no job runs, delete the clique's pods"
+        return Lines(nodes, None if found == nodes else Problem("rows-reordered", cause, fix))
+
+    def _as_most_run(self, nodes: tuple[str, ...], running: list[str]) -> tuple[str, ...]:
+        """A row that was pruned comes back last, and the others still have it in its old place."""
+        if set(running) <= {digest_of(nodes)}:
+            return nodes
+        others = tuple(address for address in nodes if address != self._own)
+        orders = [(*others[:n], self._own, *others[n:]) for n in range(len(nodes))]
+        return max([nodes, *orders], key=lambda order: running.count(digest_of(order)))
+
+
+def _incomplete(there: int, wanted: int) -> Problem:
     cause = f"the ComputeDomain has {there} rows, and with addresses IMEX needs exactly {wanted}"
     fix = "make spec.numNodes the number of nodes that the workload runs on"
     if there == wanted:
         cause = "the rows do not give each node of the clique a usable address of its own"
         fix = "look at the ComputeDomain's status.nodes, and delete the daemon pod of the odd one"
-    return Lines(held.nodes if held else (), Problem("too-few-nodes", cause, fix))
+    return Problem("too-few-nodes", cause, fix)
 
 
 def _left_behind(settings: Settings) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import from_cache, version_of, with_labels
 from imexd.peers.membership import Step
-from imexd.peers.model import CLIQUE_LABEL, Roster, View
+from imexd.peers.model import CLIQUE_LABEL, IPS, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import FORMAT, SLOT_ANNOTATION, Claim, Pod, annotation, parse_pod
 from imexd.problem import Problem
@@ -57,8 +57,9 @@ class PodSurvey:
         pause = min(max((self._listed_at - self._asked_at) / 2, _SOONEST), _LATEST)
         if (rest := self._listed_at + (pause if disputed else ROUTINE) - self._runtime.now()) > 0:
             return Step(view, look_again_in=rest)
-        # A node that waits will need to know what the others run by then.
-        whole_clique = bool(contested) or (not view.roster and bool(self._labels[CLIQUE_LABEL]))
+        # A node that waits, or whose order of addresses may be wrong, needs what the others run.
+        curious = not view.roster or view.roster.addressing == IPS
+        whole_clique = bool(contested) or (curious and bool(self._labels[CLIQUE_LABEL]))
         return Step(view, functools.partial(self.read, question, whole_clique=whole_clique))
 
     def read(self, question: Hashable, *, whole_clique: bool) -> None:

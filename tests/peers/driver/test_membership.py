@@ -297,3 +297,16 @@ def test_with_addresses_only_a_complete_domain_starts_or_changes_imex(make_sourc
         1,
         0,
     )
+
+
+def test_with_addresses_rows_that_were_read_anew_must_last_before_they_restart_imex(make_sources):
+    sources = make_sources(OldRack, addresses_for=2)
+    member, peer = sources.join(), sources.join()
+    sources.leave(peer)
+    member.membership.mirrors[0].listed += 1
+    successor = sources.join()
+    assert member.restarts == 0
+
+    sources.runtime.time += 121
+    sources.settle()
+    assert (member.restarts, member.roster.nodes) == (1, successor.roster.nodes)

@@ -71,9 +71,9 @@ MUTANTS = {
         "whole_after_every",
     ),
     "SIGUSR1 is repeated for a known address": (
-        POLICY + "apply.py",
-        "run.told | _real(event.hosts or {})",
-        "_real(event.hosts or {})",
+        POLICY + "apply/running.py",
+        "run.told | real_addresses(event.hosts or {})",
+        "real_addresses(event.hosts or {})",
         "no_signal_goes_out",
     ),
     "a joiner imposes its slot names": (
@@ -89,9 +89,14 @@ MUTANTS = {
         "slow_answer",
     ),
     "any error code of ctl counts as a hang": ("nvidia/imex/ctl.py", r": 14\b", "", "error-12"),
-    "frozen time counts": (POLICY + "apply.py", "if event.late:", "if False:", "did_not_witness"),
+    "frozen time counts": (
+        POLICY + "apply/node.py",
+        "if event.late:",
+        "if False:",
+        "did_not_witness",
+    ),
     "a blip moves the clique": (
-        POLICY + "apply.py",
+        POLICY + "apply/node.py",
         "state.fabric.clique, settings.fabric_interval",
         "state.fabric.clique, 1",
         "whole_interval_later",
@@ -109,7 +114,7 @@ MUTANTS = {
         "a_second_pod",
     ),
     "short healthy runs end in giving up": (
-        POLICY + "apply.py",
+        POLICY + "apply/lives.py",
         "    else:  # however short",
         "    elif False:  # however short",
         "short_healthy_runs",

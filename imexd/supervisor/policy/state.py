@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.imex.ctl import READY, Answer, Outcome
-from imexd.peers.model import Candidate, Roster, View
+from imexd.peers.model import NOWHERE, Candidate, Roster, View
 from imexd.problem import Problem
+from imexd.settings import USUAL_SLOTS
 from imexd.status.model import Cause
 from imexd.supervisor.policy.events import Prepared, Question
 from imexd.supervisor.policy.incidents import Incidents
@@ -53,6 +54,11 @@ class Run:
     @property
     def serving(self) -> bool:
         return self.answer == _SERVING
+
+    @property
+    def link_pause(self) -> float:
+        """Lets a burst of changes finish. It grows with the nodes file, as the matrix does."""
+        return max(1, len(self.roster.nodes) / USUAL_SLOTS)
 
 
 @dataclass
@@ -103,6 +109,13 @@ class State:
     @property
     def skips_recovery(self) -> bool:
         return self.ended_by is Cause.RECOVERY
+
+    def ask_by(self, question: Question, at: float) -> None:
+        self.due[question] = min(at, self.due.get(question, math.inf))
+
+
+def real_addresses(hosts: dict[str, str]) -> dict[str, str]:
+    return {name: address for name, address in hosts.items() if address != NOWHERE}
 
 
 def same_place(one: Roster, other: Roster) -> bool:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from imexd.supervisor.policy import stops
+from imexd.supervisor.policy.apply import node
 from tests.simulation import episode
 from tests.simulation.rack import SOURCES
 
@@ -15,9 +15,9 @@ def test_no_guarantee_is_broken_and_the_rack_heals(seed):
 
 
 def test_a_needless_restart_is_found_and_its_seed_replays(monkeypatch):
-    monkeypatch.setattr(stops, "same_place", lambda *_: False)
-    found = episode.run(0)
+    monkeypatch.setattr(node, "same_launch", lambda one, other: one.hosts == other.hosts)
+    found = next(result for result in map(episode.run, range(0, 60, 3)) if result.violation)
 
     assert "stopped IMEX without proof" in found.violation
-    assert episode.run(0) == found
-    assert 'make simulate ARGS="--seed 0' in episode.report(found)
+    assert episode.run(found.seed) == found
+    assert f"--seed {found.seed} " in episode.report(found)

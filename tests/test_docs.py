@@ -29,7 +29,15 @@ def table_after(heading):
 
 def keys_in(value):
     if isinstance(value, dict):
-        open_ended = ("restarts", "links", "probes", "status", "reason", "warnings")
+        open_ended = (
+            "restarts",
+            "links",
+            "probes",
+            "status",
+            "reason",
+            "warnings",
+            "incident_counts",
+        )
         return set(value).union(*(keys_in(v) for key, v in value.items() if key not in open_ended))
     return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
 
@@ -53,6 +61,8 @@ def test_the_settings_and_their_defaults():
         "IMEXD_SET_<KEY>",
         "IMEX_CONFIG_OVERRIDES",
         "KUBECONFIG",
+        "FEATURE_GATES",
+        "IMEXD_DEFAULTS_FILE",
     }
     for name, default in defaults.items():
         if default.startswith("`"):
@@ -67,6 +77,7 @@ def test_the_metrics_and_the_json_keys(rack):
     assert exposed == [row[0].strip("`") for row in table_after("HTTP and metrics")]
 
     options = {"domain": ["-n", rack.namespace], "dry-run": ["--nodes", "1"]}
+    options["domain"] += ["--since", "1h"]
     for command, keys in table_after("JSON"):
         document = json.loads(node.command(command, "--json", *options.get(command, [])).stdout)
         assert keys_in(document) <= quoted(keys), command

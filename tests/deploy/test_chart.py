@@ -119,6 +119,7 @@ def test_values_reach_the_pod(cluster):
 
     assert container["image"] == "imexd@sha256:" + "a" * 64
     assert (env["IMEXD_SET_LOG_FILE_MAX_SIZE"], env["IMEXD_LOG_LEVEL"]) == ("10485760", "debug")
+    assert env["IMEXD_SET_IMEX_SECURITY_TARGET_OVERRIDE"] == "auto"
     assert len(env) == len(container["env"])
     assert env["IMEXD_TERMINATION_LOG"] == container["terminationMessagePath"]
     assert "http" in [port["name"] for port in container["ports"]]

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import io
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -17,6 +18,8 @@ from tests.vm.network import address_of
 # Emulation is slow, and slower on a busy machine.
 PATIENCE = 600
 OPERATOR_ROOT = "/run/nvidia/driver"
+# Emulated cores that share a real one spin while they wait for each other.
+_CORES = str(min(4, len(os.sched_getaffinity(0)) // 2) or 1)
 
 
 def eventually(condition):
@@ -77,12 +80,12 @@ class Guest:
     def disconnect(self):
         run(*self._ssh, "-O", "exit", f"root@{self.address}", check=False)
 
-    def install_driver(self, root="/"):
+    def install_driver(self, root="/", **knobs):
         """Load the made-up kernel module, and put the simulated binaries under `root`."""
         if root == OPERATOR_ROOT:  # a mount, which pods that are older see only by propagation
             self.run(f"mkdir -p {root} && mount -t tmpfs driver {root}")
         self.run(f"modprobe fake_nvidia swap={self.number - 1}")
-        self.simulate(root, devices="kernel")
+        self.simulate(root, devices="kernel", **knobs)
 
     def simulate(self, root="/", **knobs):
         """Set knobs of the simulated driver."""
@@ -127,7 +130,7 @@ def boot(source, number, folder):
         [
             *("setpriv", "--pdeathsig", "KILL"),  # also when the tests are killed
             *("qemu-system-x86_64", "-nodefaults", "-display", "none"),
-            *("-accel", "tcg,thread=multi", "-cpu", "qemu64", "-m", "3072"),
+            *("-accel", "tcg,thread=multi", "-cpu", "qemu64", "-smp", _CORES, "-m", "3072"),
             *("-kernel", source / "vmlinuz", "-initrd", source / "initrd.img"),
             *("-append", arguments, "-serial", f"file:{folder}/console"),
             *("-drive", f"file={folder}/disk,if=virtio,cache=unsafe"),

@@ -9,7 +9,7 @@ from tests.support.cluster import Cluster
 from tests.support.layers import run
 from tests.support.tools import ROOT, tool
 from tests.vm.disk import RECIPES
-from tests.vm.guest import OPERATOR_ROOT, PATIENCE, eventually, on_each
+from tests.vm.guest import PATIENCE, eventually, on_each
 from tests.vm.network import API_ADDRESS, pod_range_of
 
 _API_FLAGS = (
@@ -27,7 +27,6 @@ class Kubernetes:
     def __init__(self, guests, folder):
         self.guests = guests
         self.cluster = Cluster(folder, API_ADDRESS, 443, _API_FLAGS)
-        self.driver_roots = dict(zip(guests, ("/", OPERATOR_ROOT), strict=True))
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:

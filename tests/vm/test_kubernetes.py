@@ -36,13 +36,13 @@ def linked(kubernetes, version=CURRENT):
 def installed(kubernetes):
     """The first guest has a host driver. The second gets the Operator's after its pod runs."""
     first, second = kubernetes.guests
-    first.install_driver()
+    first.install_driver(retry=20)  # or 16 unused slots keep the guest busy
     kubernetes.run(
         "helm install imexd manifests/chart -n imexd --create-namespace "
         f"--set image.repository={REPOSITORY}"
     )
     eventually(lambda: "missing-binary" in json.dumps(kubernetes.status(second)))
-    second.install_driver(OPERATOR_ROOT)
+    second.install_driver(OPERATOR_ROOT, retry=20)
     return linked(kubernetes)
 
 
@@ -66,7 +66,7 @@ def undisturbed(kubernetes, for_jobs):
 
 
 def test_with_only_the_image_set_both_kinds_of_driver_form_a_linked_domain(kubernetes, installed):
-    assert {status["slot"] for status in installed} == {0, 1}
+    assert [status["peers"][0]["node"] for status in installed] == ["node-2", "node-1"]
     majors = set()
     for guest in kubernetes.guests:
         major = guest.run("awk '$2 == \"nvidia-caps\" { print $1 }' /proc/devices")

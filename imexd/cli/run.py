@@ -81,7 +81,8 @@ def _run(settings: Settings, link: HolderLink, environ: Mapping[str, str]) -> Pr
         return main.run(settings, config, link, early_smi, imexd_settings.misspelt(environ))
     finally:
         stderr.flush(1)
-        if link.lost and settings.holder:  # wait for the next holder, rather than for the kubelet
+        if settings.holder and link.lost and not link.closing:
+            # Wait for the next holder, rather than for the kubelet's backoff.
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 

@@ -189,6 +189,7 @@ def test_a_holder_of_its_own_keeps_imex_while_supervisors_come_and_go(node, requ
     assert node.status["daemon"]["restarts"]["crash"] == 1
     holder.terminate()
     assert (holder.wait(60), len(node.machine.journal("stop"))) == (0, 1)
+    assert node.process.wait(60) == 0, "a pod must not wait for its grace period to end"
 
 
 def test_a_second_imexd_refuses_and_stray_signals_end_nothing(node):

@@ -22,7 +22,8 @@ class HolderLink:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.greeting: wire.Message = {}
-        self.opened_at, self.lost = time.monotonic(), False
+        self.opened_at = time.monotonic()
+        self.lost = self.closing = False  # the holder is gone; it has said that it is going
         self._unread = bytearray()
         self._ready_file: Path | None = None
 

@@ -65,6 +65,7 @@ class HolderWatch:
 
     def _take_state(self, message: wire.Message) -> None:
         run, ended = self._state.run, None
+        self._link.closing = bool(message["closing"])
         if message["error"]:
             ended = Problem("cannot-execute", message["error"], CANNOT_EXECUTE_FIX)
         elif message["exit"]:

@@ -6,6 +6,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from imexd.nvidia.imex import ports
 from imexd.sim.knobs import read
 from tests.support.cluster import Cluster
 from tests.support.container import require_namespaces
@@ -22,6 +23,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """On a real node IMEX holds its ports on every address, so move to a network of our own."""
+    if config.option.markexpr in ("vm", "image") or "TEST_HAS_NETWORK" in os.environ:
+        return
+    os.environ["TEST_HAS_NETWORK"] = "1"
+    if any(ports.is_open("127.0.0.3", port) for port in (50000, 50005)):
+        sandbox = [tool("bwrap"), "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
+        os.execv(sandbox[0], [*sandbox, sys.executable, *sys.orig_argv[1:]])
 
 
 @pytest.hookimpl(wrapper=True)

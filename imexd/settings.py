@@ -12,12 +12,12 @@ from imexd.problem import Problem, SettingError
 USUAL_SLOTS, MAX_SLOTS = 18, 1024
 MAX_CHANNELS = 2048  # the driver's default
 OVERRIDE_PREFIX = "IMEXD_SET_"
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LABEL_VALUE = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
 
 
 def duration(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(ms|s|m|h)?", text.lower(), re.ASCII)
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(ms|s|m|h|d)?", text.lower(), re.ASCII)
     if not match:
         raise ValueError("seconds, or a number with a unit such as 500ms, 30s or 5m")
     return float(match[1]) * _UNITS[match[2] or "s"]

@@ -16,7 +16,7 @@ from statistics import median
 
 from tabulate import tabulate
 
-from benchmarks.contenders import compile_stand_in, contenders
+from benchmarks.contenders import Image, contenders
 from benchmarks.rack_run import RackRun
 from benchmarks.survival import kill_supervisors
 from tests.support.cluster import Cluster
@@ -54,7 +54,7 @@ SETTLE = 20
 class Bench:
     def __init__(self, cluster, options):
         self.cluster, self.options = cluster, options
-        self.stand_in = compile_stand_in(cluster.folder)
+        self.image = Image(cluster.folder)
         self.contenders = list(contenders(options.peer, under_driver=options.under_driver))
         self.figures = {contender.name: defaultdict(list) for contender in self.contenders}
         self.failed = False
@@ -75,7 +75,7 @@ class Bench:
         runs = []
         for contender in self.contenders:
             folder = self.cluster.folder / f"{number}-{len(runs)}"
-            run = RackRun(contender, self.cluster, folder, self.stand_in, self.options.nodes)
+            run = RackRun(contender, self.cluster, folder, self.image, self.options.nodes)
             runs.append(stack.enter_context(contextlib.closing(run)))
         for run in runs:
             self.take(run, RackRun.form)

@@ -1,8 +1,12 @@
 """The supervisors to compare. Each runs in the same kind of container, with in-cluster access."""
 
+import contextlib
+import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +18,7 @@ from imexd.sim.knobs import DEFAULTS
 from tests.support.container import ContainedNode
 from tests.support.driver import CHECK, RUN, DriverRack
 from tests.support.rack import PodRack
-from tests.support.tools import MANIFESTS
+from tests.support.tools import MANIFESTS, ROOT
 
 # Of liveness and readiness, in the pod template of NVIDIA's driver.
 DRIVER_PERIODS = 60, 10
@@ -35,6 +39,26 @@ class ContainedPodRack(PodRack):
         return node
 
 
+class Image:
+    """What a node has installed: the stand-in, and only the packages that the real image has.
+
+    The development tools would count otherwise: structlog imports rich wherever it finds it.
+    """
+
+    def __init__(self, folder):
+        self.stand_in, chosen = folder / "stand-in", folder / "packages"
+        source, installed = Path(__file__).with_name("stand_in.c"), sysconfig.get_path("purelib")
+        subprocess.run(["cc", "-O2", "-o", self.stand_in, source], check=True)
+        locked, names = (ROOT / "requirements.lock").read_text(), set()
+        for package in ["imexd", *re.findall(r"^([\w.-]+)==", locked, re.MULTILINE)]:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # not for Linux
+                names |= {file.parts[0] for file in importlib.metadata.files(package)}
+        chosen.mkdir()
+        for name in names - {".."}:
+            (chosen / name).symlink_to(f"/installed/{name}")
+        self.mounts = {"/installed": installed, installed: chosen}
+
+
 class Contender(NamedTuple):
     name: str
     rack: type
@@ -42,23 +66,18 @@ class Contender(NamedTuple):
     probes: list[tuple[tuple[str, ...], int]]  # command and period
     binary: Path | None = None  # if it is not imexd
 
-    def add(self, rack, stand_in):
+    def add(self, rack, image):
         node = rack.add()
         node.own_pids = False
+        node.mounts |= image.mounts
         if self.binary:
             node.mounts[self.run[0]] = self.binary
         for name in (tools.SMI, tools.IMEX, tools.CTL):
             (node.machine.bin / name).unlink()
-            os.link(stand_in, node.machine.bin / name)
+            os.link(image.stand_in, node.machine.bin / name)
         facts = (DEFAULTS[knob] for knob in ("smi", "clique", "version", "tray"))
         node.machine.replay(nvidia_smi.report(tools.SMI_QUERY, *facts, padded=True).encode())
         return node
-
-
-def compile_stand_in(folder):
-    source = Path(__file__).with_name("stand_in.c")
-    subprocess.run(["cc", "-O2", "-o", binary := folder / "stand-in", source], check=True)
-    return binary
 
 
 def shipped_probes():

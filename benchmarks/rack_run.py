@@ -32,11 +32,11 @@ def started_at(node):
 
 
 class RackRun:
-    def __init__(self, contender, cluster, folder, stand_in, size):
+    def __init__(self, contender, cluster, folder, image, size):
         self.contender, self.fleet = contender, Fleet(folder)
         self.is_imexd = not contender.binary
         self.rack = contender.rack(cluster, self.fleet)
-        self.nodes = [contender.add(self.rack, stand_in) for _ in range(size)]
+        self.nodes = [contender.add(self.rack, image) for _ in range(size)]
 
     def close(self):
         starts = [start for node in self.nodes for start in node.machine.journal("start")]

@@ -1,4 +1,4 @@
-"""`make bench`: print the figures of docs/performance.md, in about six minutes."""
+"""`make bench`: print the figures of docs/performance.md, in about seven minutes."""
 
 import argparse
 import compileall
@@ -48,7 +48,7 @@ ROWS = {
 # A new rack's first reports would slow the start of the next.
 BETWEEN_RACKS = 5
 # Longer than a report may wait, so that the last status patch of a formation is counted.
-SETTLE = 20
+SETTLE = 15
 
 
 class Bench:
@@ -125,11 +125,9 @@ class Bench:
 
 
 def cell(value):
-    return (
-        f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
-        if isinstance(value, float)
-        else value
-    )
+    if not isinstance(value, float):
+        return value
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def main():
@@ -141,7 +139,7 @@ def main():
     add("--nodes", type=int, default=18, choices=range(3, 19), metavar="3..18")
     add("--runs", type=int, default=3, help="racks to form for each supervisor")
     add("--idle", type=float, default=60, help="seconds; nvidia-smi runs once in 60")
-    add("--tries", type=int, default=7, help="crashes, and replaced pods")
+    add("--tries", type=int, default=5, help="crashes, and replaced pods")
     add("--kills", type=int, default=100, help="of the supervisor")
     options = parser.parse_args()
     if options.peer and not os.access(options.peer, os.X_OK):

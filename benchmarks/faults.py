@@ -24,6 +24,11 @@ def _send(pid, number):
         os.kill(pid, number)
 
 
+def _supervisor(node):
+    """A child's command line cannot be read at every moment."""
+    return meters.wait(lambda: meters.supervisor_pid(node))
+
+
 class Faults:
     # Name -> weight, by the largest thing that the fault ends.
     ON_POD = (("replace_pod", 5), ("replace_pod_at_same_address", 2), ("kill_holder", 2))
@@ -88,25 +93,24 @@ class Faults:
         node.start()
 
     def kill_supervisor(self, node, number=signal.SIGKILL):
-        self.ended.append(pid := meters.supervisor_pid(node))
+        self.ended.append(pid := _supervisor(node))
         os.kill(pid, number)
 
     def kill_supervisor_as_it_starts(self, node):
         for _ in range(3):
-            if pid := wait_for(lambda: meters.supervisor_pid(node), 10):
-                self.ended.append(pid)
-                _send(pid, signal.SIGKILL)
+            self.ended.append(pid := _supervisor(node))
+            _send(pid, signal.SIGKILL)
             time.sleep(self.chance.uniform(0, 1.5))
 
     def reload_supervisor(self, node):
-        self.ended.append(meters.supervisor_pid(node))
+        self.ended.append(_supervisor(node))
         node.send(signal.SIGHUP)
 
     def freeze_supervisor_for_good(self, node):
         self.kill_supervisor(node, signal.SIGSTOP)
 
     def freeze_supervisor(self, node):
-        os.kill(pid := meters.supervisor_pid(node), signal.SIGSTOP)
+        os.kill(pid := _supervisor(node), signal.SIGSTOP)
         self.undo.callback(_send, pid, signal.SIGCONT)
 
     def freeze_pod(self, node):

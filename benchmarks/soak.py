@@ -1,7 +1,8 @@
 """`make soak`: real holders and supervisors under seeded random faults, checked from outside.
 
 Faults come in rounds, overlapping on different nodes. After each round they are undone, and the
-rack must come back whole. Checks go by the order of events, so a loaded machine only slows them.
+rack must come back whole. Checks go by the order of events, so load only slows them. The exception
+is a machine so starved that the rack cannot heal in four minutes, or a supervisor stands still.
 """
 
 import argparse
@@ -35,8 +36,8 @@ BETWEEN_CRASHES = 60
 ROUND_SECONDS = (1, 3, 6, 2 * HANG_TIMEOUT + 5)
 HEALING_LIMIT, SAMPLE_EVERY = 240, 5
 LONGEST_MINUTES = 110  # the nodes' token lasts two hours
-# What a busy machine can make of a healthy node.
-SLOWNESS = ("[short-of-cpu]", "[imex-silent]")
+# What a busy machine can make of a healthy node. Each is true of one that gets no CPU.
+SLOWNESS = ("[short-of-cpu]", "[imex-silent]", "frozen")
 
 
 class Soak:
@@ -72,7 +73,7 @@ class Soak:
     def violated(self, what, evidence=""):
         if (self.round, what) not in self.violations:
             self.violations.add((self.round, what))
-            now = time.strftime("%T")
+            now = f"{time.strftime('%T')} (load {os.getloadavg()[0]:.0f})"
             print(f"VIOLATION at {now}, round {self.round}: {what}. {evidence}", flush=True)
 
     def keep(self, job, pause):

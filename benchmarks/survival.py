@@ -11,7 +11,7 @@ from imexd.sim.node import wait_for
 
 
 def kill_supervisors(run, kills):
-    """Every second kill falls into the next supervisor's start. The others are timed."""
+    """Kills take turns: one hits a ready supervisor, and the next, which is timed, its successor."""
     node, chance, times = run.nodes[0], random.Random(1), []
     starts, pid = sum(each.starts for each in run.nodes), None
     hosts = [each.hosts_file.stat().st_mtime_ns for each in run.nodes[1:]]

@@ -11,7 +11,7 @@ from imexd.sim.node import wait_for
 
 
 def kill_supervisors(run, kills):
-    """Kills take turns: one hits a ready supervisor, and the next, which is timed, its successor."""
+    """One kill hits a ready supervisor. The next hits its successor as it starts, and is timed."""
     node, chance, times = run.nodes[0], random.Random(1), []
     starts, pid = sum(each.starts for each in run.nodes), None
     hosts = [each.hosts_file.stat().st_mtime_ns for each in run.nodes[1:]]

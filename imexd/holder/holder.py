@@ -132,7 +132,11 @@ class Holder:
     def _inspect(self, port: int) -> Message:
         pid = self.daemon.process.pid if self.daemon.process else 0
         listener = ports.listener_of(port, pid) if pid else ports.UNKNOWN
-        return {"listener": listener, "stopped": "1" * ports.is_stopped(pid)}
+        return {
+            "listener": listener,
+            "stopped": "1" * ports.is_stopped(pid),
+            "waited": str(ports.seconds_without_cpu(pid)),
+        }
 
     def _state(self) -> Message:
         daemon = self.daemon

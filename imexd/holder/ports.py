@@ -1,4 +1,4 @@
-"""Who listens on a port, and whether a process is stopped. Only the holder sees IMEX's PID."""
+"""Who listens on a port, and what keeps IMEX from running. Only the holder sees its PID."""
 
 import os
 
@@ -27,6 +27,18 @@ def is_stopped(pid: int) -> bool:
             return _proc_is_ours() and stat.read().rpartition(b") ")[2][:1] in (b"T", b"t")
     except OSError:
         return False
+
+
+def seconds_without_cpu(pid: int) -> float:
+    """How long its threads have been ready to run, and had to wait."""
+    waited = 0
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/schedstat") as times:
+                waited += int(times.read().split()[1])
+    except OSError:
+        return 0
+    return waited / 1e9
 
 
 def _listeners(port: int) -> set[str]:

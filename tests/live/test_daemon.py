@@ -2,13 +2,16 @@
 
 import itertools
 import os
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from imexd.nvidia.imex import ports
 from imexd.sim.knobs import read
 from tests.support.container import ContainedNode
 from tests.support.nodes import start_ready, tuned
@@ -146,18 +149,28 @@ def test_a_slow_answer_costs_readiness_and_never_the_daemon(node):
     assert node.starts == 1
 
 
-def test_a_node_that_is_short_of_cpu_says_so(node):
-    start_ready(node, IMEXD_CTL_TIMEOUT="1", IMEXD_HANG_TIMEOUT="1")
-    core = min(os.sched_getaffinity(0))
-    # At the lowest priority beside a busy loop on one core, ctl only ever waits for its turn.
-    script = f"#!/bin/sh\nexec taskset -c {core} nice -n 19 sh -c 'while :; do :; done'\n"
-    with subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) as hog:
+@pytest.mark.parametrize("starved", ["nvidia-imex-ctl", "nvidia-imex"])
+def test_a_node_that_is_short_of_cpu_says_so_and_is_not_taken_for_hung(node, starved):
+    core = str(min(os.sched_getaffinity(0)))
+    # At a low priority beside a busy loop on one core, a program mostly waits for its turn.
+    slowly = f"#!/bin/sh\nexec taskset -c {core} nice -n 10 {sys.executable} -IS -c "
+    listen = f"import socket; s = socket.create_server(('{node.address}', 50005))"
+    program = f"{listen}\nwhile 1: pass" if starved == "nvidia-imex" else "while 1: pass"
+    start_ready(node, IMEXD_CTL_TIMEOUT="2", IMEXD_HANG_TIMEOUT="6")
+    (node.machine.bin / starved).write_text(slowly + shlex.quote(program))
+    if starved == "nvidia-imex":
+        node.signal_daemon(signal.SIGKILL)
+        until(
+            lambda: (
+                node.status["daemon"]["restarts"]["crash"] and ports.is_open(node.address, 50005)
+            )
+        )
+    with subprocess.Popen(["taskset", "-c", core, "sh", "-c", "while :; do :; done"]) as hog:
         try:
-            (node.machine.bin / "nvidia-imex-ctl").write_text(script)
             assert "IMEXD_CTL_TIMEOUT" in says(node, "short-of-cpu")
         finally:
             hog.kill()
-    assert node.starts == 1
+    assert node.status["daemon"]["restarts"]["hang"] == 0
 
 
 def test_import_errors_of_a_ready_daemon_are_counted_and_remembered(node):

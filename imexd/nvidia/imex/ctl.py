@@ -50,6 +50,8 @@ def interpret(status: int, output: bytes) -> Answer:
 
 
 def short_of_cpu(seconds: float) -> Answer:
-    cause = f"this node is short of CPU: ctl got too little of it to ask IMEX in {seconds:g} s"
+    cause = (
+        f"this node is short of CPU: IMEX or ctl got too little of it to answer in {seconds:g} s"
+    )
     fix = "raise the CPU request or limit of imexd, or IMEXD_CTL_TIMEOUT; IMEX is left running"
     return Answer(Outcome.NO_PROOF, problem=Problem("short-of-cpu", cause, fix))

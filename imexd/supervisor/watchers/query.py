@@ -29,6 +29,7 @@ class StateQuery:
         self._port, self._patience = run.launch.command_port, settings.ctl_timeout
         self._port_is_ours = run.was_ready
         self._ctl_worked = False  # shown during the long query, and before a short one failed too
+        self._when_late: tuple[float, float] | None = None  # the time, and how long IMEX had waited
 
     async def ask(self, late: Callable[[Answer], None]) -> Answer:
         """`late` is told how things look if the answer is not there in time."""
@@ -52,7 +53,7 @@ class StateQuery:
         within = max(self._settings.hang_timeout or _WITHOUT_HANG_TIMEOUT, self._patience)
         child = self._children.spawn(calls.state_query(self._settings, self.run.launch.config_path))
         settled: list[Answer] = []
-        self._ctl_worked = False
+        self._ctl_worked, self._when_late = False, None
         async with anyio.create_task_group() as tasks:
 
             async def look_into_it() -> None:
@@ -72,6 +73,8 @@ class StateQuery:
             seen = await self._holder.inspect(self._port)
             listens = seen["listener"] == OURS and not seen["stopped"]
             return Answer(Outcome.NO_PROOF) if listens else answer
+        if (status is None and child.is_starved()) or await self._imex_was_starved():
+            return ctl.short_of_cpu(within)
         answer = await self._blame(self._patience)
         if answer.outcome is Outcome.NO_ANSWER and not self._ctl_worked:
             # ctl works now, but may itself have been stuck until a moment ago.
@@ -82,6 +85,7 @@ class StateQuery:
     async def _while_late(self, child: Child, late: Callable[[Answer], None]) -> Answer:
         await anyio.sleep(self._patience)
         starved = child.is_starved()
+        self._when_late = time.monotonic(), await self._waited()
         looks = (
             ctl.short_of_cpu(self._patience) if starved else await self._blame(3 * self._patience)
         )
@@ -94,6 +98,16 @@ class StateQuery:
             if answer and answer.outcome is Outcome.STATE:
                 return answer
             self._ctl_worked = looks.outcome is Outcome.NO_ANSWER
+
+    async def _waited(self) -> float:
+        return float((await self._holder.inspect(self._port))["waited"])
+
+    async def _imex_was_starved(self) -> bool:
+        """Whether it has spent most of the time since the query was late waiting for a CPU."""
+        if not self._when_late:
+            return False
+        since, waited = self._when_late
+        return 2 * (await self._waited() - waited) > max(time.monotonic() - since, 1)
 
     async def _blame(self, patience: float) -> Answer:
         """Point ctl at a closed port. If it reports that promptly, it is the daemon that hangs."""

@@ -69,7 +69,8 @@ def slurm(bare_metal):
 
 
 def states(guest):
-    return guest.attempt("sinfo -hN -o %T").stdout.split()
+    # The backfill scheduler calls an idle node planned while it has a job in mind for it.
+    return guest.attempt("sinfo -hN -o %T").stdout.replace("planned", "idle").split()
 
 
 def submit(guest, arguments):

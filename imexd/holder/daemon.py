@@ -6,7 +6,7 @@ from imexd.holder.system import Group, signal
 from imexd.holder.wire import NO_DAEMON
 
 NEVER = float("inf")
-RING = 256 * 1024
+RING = 128 * 1024
 _LARGEST_PIPE = 2**20  # with 64 KiB pages
 _CHUNK = 65536
 

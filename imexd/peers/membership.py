@@ -27,3 +27,20 @@ class Membership(Protocol):
         """Read directly what the last write conflicted on."""
 
     def leave(self) -> None: ...
+
+
+class Relists:
+    """What was listed anew may be a backup's, until its owners have put it right.
+
+    With addresses, following it would restart IMEX, so a running one waits that long.
+    """
+
+    def __init__(self, mirror: Mirror[Any], patience: float) -> None:
+        self._mirror, self._patience = mirror, patience
+        self._lists_seen, self._trusted_at = 0, 0.0
+
+    def doubt_left(self, held: Roster | None, now: float) -> float:
+        if self._mirror.listed != self._lists_seen and held:
+            self._trusted_at = now + self._patience
+        self._lists_seen = self._mirror.listed
+        return max(0, self._trusted_at - now)

@@ -180,6 +180,8 @@ class Client:
         kind, name = self._admit(path)
         self.node.writes += method != "GET" and body != {"metadata": {"uid": self.process.uid}}
         answer = self.server.answer(method, kind, name, body, query or {})
+        if method == "PUT" and kind == "computedomains":
+            self.process.pod.rack.oracle.look()
         if self.node.api_fault == "unanswered":
             raise ApiError(0, "api-unreachable", "no answer, though it took effect", "wait")
         return answer

@@ -231,9 +231,9 @@ class Watchers:
         hung = imex and imex.hung_since is not None
         if self._node.ctl_says or not self._pod.disk.get(STATE + "imex.cfg"):
             answer = ctl.interpret(1, self._node.ctl_says or b"Failed to read the config")
-        elif now - began >= self._pod.settings.hang_timeout or not imex or not (imex.state or hung):
+        elif (hung and now - began >= 30) or not imex or not (imex.state or hung):
             answer = ctl.interpret(1, _REFUSED)
-            if hung and now - began >= 30 and self._process.thawed_at < began:
+            if hung and self._process.thawed_at < began:
                 imex.excuses.add("it hangs, and a query has waited in vain for 30 s")
         elif hung or now < answers_at:
             if hung and now - began >= self._pod.settings.ctl_timeout:

@@ -58,6 +58,11 @@ class Oracle:
             if rack.by_address:
                 if any(pod.address not in imex.nodes for pod in rack.pods()):
                     imex.excuses.add("a peer has a new address")
+                # NVIDIA's daemon drops such a node's line, and a clique must have one file.
+                if any(
+                    row["cliqueID"] != imex.clique for _, _, rows, _ in rack.rows() for row in rows
+                ):
+                    imex.excuses.add("a node has joined another clique")
                 if any(each.nodes != imex.nodes for each in mates):
                     imex.excuses.add("a peer runs with other addresses")
             elif rack.source != "file":

@@ -13,7 +13,7 @@ from imexd.peers.driver.join_queue import JoinQueue
 from imexd.peers.driver.rows import Rows
 from imexd.peers.driver.survey import ROUTINE, PodSurvey
 from imexd.peers.driver.tables import CliqueTable, DomainTable, Table
-from imexd.peers.membership import Step
+from imexd.peers.membership import Relists, Step
 from imexd.peers.model import (
     CLIQUE_LABEL,
     IPS,
@@ -31,6 +31,7 @@ from imexd.runtime import Runtime
 from imexd.settings import Settings
 
 _LONGEST_PAUSE = 2
+_OWNERS_HAVE_LOOKED = 120  # even those whose connection had gone silent
 _ATTEMPTS_TO_LEAVE = 20
 _JOINING = View(wait=Problem("joining", "adding this node's row to the driver's list"))
 _ROW_WRONG = Problem("row-wrong", "this node's row was removed or changed, and is being put back")
@@ -54,7 +55,6 @@ class RowMembership:
         self._node, self._address, self._earlier = pod.node, settings.pod_ip, earlier
         self._addressing = IPS if settings.addressing == IPS else NAMES
         self._names = nodes_file.SlotNames(settings, domain, earlier)
-        self._addresses = nodes_file.Addresses(self._address)
         self._pods = PodSurvey(api, runtime, settings, pod, labels)
         self._queue = JoinQueue()
         self._record_at = self._reread_at = 0.0
@@ -64,10 +64,11 @@ class RowMembership:
             else CliqueTable(api, runtime, pod, labels, changed)
         )
         self.mirrors = (self._table.mirror,)
+        self._relists, self._doubt = Relists(self._table.mirror, _OWNERS_HAVE_LOOKED), 0.0
 
     def step(self, held: Roster | None, *, serving: bool | None) -> Step:
         resource, clique = self._table.resource(), self._candidate.clique
-        self._addresses.note_lists(self._table.mirror.listed, held, self._runtime.now())
+        self._doubt = self._relists.doubt_left(held, self._runtime.now())
         if absence := self._table.absence(resource):
             return self._look_for_table(View(held, absence, (absence,) if held else ()))
         if not held and self._addressing == NAMES and self._candidate.names_work is False:
@@ -182,8 +183,8 @@ class RowMembership:
 
     def _lines(self, resource: Json, seen: Rows, held: Roster | None) -> nodes_file.Lines:
         if self._addressing == IPS:
-            now = self._runtime.now()
-            return self._addresses.lines(resource, seen, held, self._pods.digests, now)
+            lines = nodes_file.addresses(resource, seen, held, self._address, self._pods.digests)
+            return lines._replace(nodes=held.nodes) if held and self._doubt else lines
         return self._names.lines(resource, held, self._pods.digests)
 
     def _roster(self, seen: Rows, index: int, nodes: tuple[str, ...], since: float) -> Roster:

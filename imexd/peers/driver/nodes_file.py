@@ -14,7 +14,7 @@ from imexd.records import Json, field
 from imexd.settings import Settings
 from imexd.text import decode
 
-_OWNERS_HAVE_LOOKED = 120  # even those whose connection had gone silent
+_MOST_TO_REORDER = 72  # the search grows with the cube
 
 
 class Lines(NamedTuple):
@@ -51,50 +51,31 @@ class SlotNames:
         return Lines(nodes, Problem("slot-names-differ", cause, fix))
 
 
-class Addresses:
+def addresses(
+    resource: Json, rows: Rows, held: Roster | None, own: str, running: list[str]
+) -> Lines:
     """Nothing starts or changes unless the rows of all cliques number exactly `numNodes`."""
+    found = rows.addresses
+    there, wanted = len(field(resource, "status.nodes", [])), field(resource, "spec.numNodes", 0)
+    if there != wanted or own not in found or not all(found) or len(set(found)) < len(found):
+        return Lines(held.nodes if held else (), _incomplete(there, wanted))
+    if not held or set(found) != set(held.nodes):
+        return Lines(_as_most_run(found, running))
+    nodes = _as_most_run(held.nodes, [*running, held.digest])
+    cause = "the rows are no longer in the order of this node's nodes file"
+    fix = "a node that joins now may be refused; when no job runs, delete the clique's pods"
+    return Lines(nodes, None if found == nodes else Problem("rows-reordered", cause, fix))
 
-    def __init__(self, own: str) -> None:
-        self._own, self._lists_seen = own, 0
-        self._trusted_at = 0.0
 
-    def note_lists(self, lists: int, held: Roster | None, now: float) -> None:
-        """Rows that were read anew may be a backup's, until their owners have put them right."""
-        if lists != self._lists_seen and held:
-            self._trusted_at = now + _OWNERS_HAVE_LOOKED
-        self._lists_seen = lists
-
-    def lines(
-        self, resource: Json, rows: Rows, held: Roster | None, running: list[str], now: float
-    ) -> Lines:
-        found = rows.addresses
-        there, wanted = (
-            len(field(resource, "status.nodes", [])),
-            field(resource, "spec.numNodes", 0),
-        )
-        if (
-            there != wanted
-            or self._own not in found
-            or not all(found)
-            or len(set(found)) < len(found)
-        ):
-            return Lines(held.nodes if held else (), _incomplete(there, wanted))
-        if not held:
-            return Lines(self._as_most_run(found, running))
-        if set(found) != set(held.nodes):
-            return Lines(found if now >= self._trusted_at else held.nodes)
-        nodes = self._as_most_run(held.nodes, [*running, held.digest])
-        cause = "the rows are no longer in the order of this node's nodes file"
-        fix = "a node that joins now may be refused; when no job runs, delete the clique's pods"
-        return Lines(nodes, None if found == nodes else Problem("rows-reordered", cause, fix))
-
-    def _as_most_run(self, nodes: tuple[str, ...], running: list[str]) -> tuple[str, ...]:
-        """A row that was pruned comes back last, and the others still have it in its old place."""
-        if set(running) <= {digest_of(nodes)}:
-            return nodes
-        others = tuple(address for address in nodes if address != self._own)
-        orders = [(*others[:n], self._own, *others[n:]) for n in range(len(nodes))]
-        return max([nodes, *orders], key=lambda order: running.count(digest_of(order)))
+def _as_most_run(nodes: tuple[str, ...], running: list[str]) -> tuple[str, ...]:
+    """A row that was pruned comes back last, and the others still have it in its old place."""
+    if set(running) <= {digest_of(nodes)} or len(nodes) > _MOST_TO_REORDER:
+        return nodes
+    orders = [nodes]
+    for moved in nodes:
+        others = tuple(address for address in nodes if address != moved)
+        orders += [(*others[:n], moved, *others[n:]) for n in range(len(nodes))]
+    return max(orders, key=lambda order: running.count(digest_of(order)))
 
 
 def _incomplete(there: int, wanted: int) -> Problem:

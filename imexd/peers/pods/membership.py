@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import Mirror, with_labels
-from imexd.peers.membership import Step
+from imexd.peers.membership import Relists, Step
 from imexd.peers.model import CLIQUE_LABEL, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods import objects, slots
@@ -15,7 +15,7 @@ from imexd.records import Json, field
 from imexd.runtime import Runtime
 from imexd.settings import Settings
 
-_LOOK_AGAIN = 30
+_LOOK_AGAIN = _KUBELETS_HAVE_LOOKED = 30
 
 
 class PodMembership:
@@ -50,6 +50,7 @@ class PodMembership:
         pods, leases = path_of("pods", pod.namespace), path_of("leases", pod.namespace)
         self._pods = Mirror(api, runtime, pods, selector, self._read_pod, changed, pod.version)
         self._leases = Mirror(api, runtime, leases, selector, self._read_lease, changed)
+        self._relists = Relists(self._pods, _KUBELETS_HAVE_LOOKED)
         self.mirrors = (self._pods, self._leases)
 
     def step(self, held: Roster | None, *, serving: bool | None) -> Step:
@@ -69,6 +70,10 @@ class PodMembership:
         elif write:
             action = functools.partial(self._write_claim, write.claim)
         deadlines = [pod.deadline - now for pod in pods if pod.deadline and not pod.ended(now)]
+        doubt = self._relists.doubt_left(held, self._runtime.now())
+        if doubt and held and view.roster and view.roster.nodes != held.nodes:
+            view = view._replace(roster=held) if view.roster.me.slot == held.me.slot else view
+            deadlines.append(doubt)
         if view.warnings and not all(lease.proven for lease in self._ledger.leases.values()):
             deadlines.append(UNCHALLENGED)
         # The wall clock may step meanwhile.

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests mostly wait, so they run on more workers than there are cores.
-WORKERS ?= 4
+WORKERS ?= 6
 
 .PHONY: dry-run test lint image-test test-vm simulate soak bench mutants picture lock
 

@@ -31,6 +31,7 @@ def _silent(cause: str, fix: str) -> ImexdError:
 
 def local(state_dir: Path) -> Ask:
     def ask(age: int) -> bytes:
+        asked_at = time.monotonic() * 1000
         # The probe also knows of an IMEX that has just ended, and of a nodes file not yet read.
         if not (probed := probe.ask("readiness", str(state_dir)))[0]:
             raise ImexdError(*astuple(_why_not_ready(state_dir, probed[1])))
@@ -39,7 +40,7 @@ def local(state_dir: Path) -> Ask:
             with socket.socket(socket.AF_UNIX) as link:
                 link.settimeout(_PATIENCE - 1)
                 at_socket_path(link.connect, str(path))
-                link.sendall(b"%d\n" % age)
+                link.sendall(b"%d %d\n" % (age, asked_at))
                 with link.makefile("rb") as stream:
                     return stream.read(LONGEST_MESSAGE)
         except OSError as error:

@@ -18,6 +18,8 @@ from imexd.status.gate import FORMAT, LONGEST_HOLD, Side, Snapshot
 from imexd.supervisor.loop import Supervisor
 from imexd.supervisor.policy import events
 
+_LONGEST_QUEUE = 5
+
 
 class Gate:
     def __init__(self, supervisor: Supervisor) -> None:
@@ -29,9 +31,10 @@ class Gate:
         self._turned.set()
         self._turned = anyio.Event()
 
-    async def answer(self, age: str) -> bytes:
+    async def answer(self, age: str, queued: float = 0) -> bytes:
         """`age` is how many milliseconds ago the caller began to wait."""
-        since = time.monotonic() - (int(age) / 1000 if age.isdecimal() and len(age) < 10 else 0)
+        since = time.monotonic() - queued
+        since -= int(age) / 1000 if age.isdecimal() and len(age) < 10 else 0
         with anyio.move_on_after(LONGEST_HOLD):
             while self._is_worth_waiting(since):
                 await self._turned.wait()
@@ -46,8 +49,11 @@ class Gate:
         """Returns once the socket has gone from its folder."""
 
         async def exchange(stream: anyio.abc.SocketStream) -> None:
-            age = await stream.receive(16)
-            await stream.send(await self.answer(age.decode(errors="replace").strip()))
+            request = (await stream.receive(32)).decode(errors="replace")
+            age, _, asked_at = request.strip().partition(" ")
+            # The caller has our clock, and its time in the queue must not ask for a newer reading.
+            queued = time.monotonic() - int(asked_at) / 1000 if asked_at.isdecimal() else 0
+            await stream.send(await self.answer(age, queued if 0 < queued < _LONGEST_QUEUE else 0))
 
         with _listen(path) as listening:
             made = signature(str(path))

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -16,19 +17,20 @@ from tests.support.waiting import beats, log_of, reason, says, until
 def test_18_nodes_agree_and_survive_the_replacement_of_one_pod_and_then_of_all(rack):
     rack.stand_in("other-rack", 0, labels={CLIQUE_LABEL: OTHER_CLIQUE})
     rack.stand_in("other-domain", 1, labels={DOMAIN_LABEL: "domain-b"})
-    nodes = rack.form(18, knobs={"retry": 600})  # so only a signal makes them reconnect
+    nodes = rack.form(18)
 
     assert len({node.nodes_file.read_bytes() for node in nodes}) == 1
     assert [node.command("probe").returncode for node in nodes] == [0] * 18
     slots = slots_of(nodes)
     assert sorted(slots.values()) == list(range(18))
 
-    moved = nodes[7]
+    moved, replaced_at = nodes[7], time.monotonic()
     rack.replace(moved)
     until(lambda: agree(nodes))
     for node in set(nodes) - {moved}:
         wanted = f"{slots[moved.name]} {moved.address}"
         until(lambda n=node, w=wanted: w in [e.detail for e in n.machine.journal("connected")])
+        until(lambda n=node: any(e.at > replaced_at for e in n.machine.journal("signal")))
         assert node.starts == 1
     assert slots_of(nodes) == slots
     assert not any(node.machine.journal("dns-query") for node in nodes)

@@ -95,12 +95,11 @@ class Bench:
         for part, count in ("probe", 50), ("crash", options.tries), ("replace", options.tries):
             for run in runs if part in only else ():
                 self.take(run, getattr(RackRun, part), count)
-        with ThreadPoolExecutor() as pool:  # a hang is mostly a wait, and on another node
+        with ThreadPoolExecutor() as pool:  # a hang is mostly a wait
             for run in runs if "hang" in only else ():
                 pool.submit(self.take, run, RackRun.hang)
-            if "survive" in only:
-                self.take(runs[0], kill_supervisors, options.kills, prefix="up ")
         if "survive" in only:
+            self.take(runs[0], kill_supervisors, options.kills, prefix="up ")
             self.cluster.stop("kube-apiserver")
             self.take(runs[0], kill_supervisors, options.kills, prefix="down ")
 

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from benchmarks.api_load.client import Client, Traffic
 from benchmarks.api_load.patterns import Clique
-from benchmarks.contenders import compile_stand_in
+from benchmarks.contenders import Image
 from benchmarks.meters import wait
 from tests.support.nodes import Fleet
 
@@ -38,7 +38,7 @@ def compare(pattern, contender, cluster, folder):
     with contextlib.closing(Fleet(folder)) as fleet:
         real, modelled = contender.rack(cluster, fleet), contender.rack(cluster, fleet)
         asyncio.run(_start_one(pattern, modelled))
-        node = contender.add(real, compile_stand_in(folder))
+        node = contender.add(real, Image(folder))
         node.start(contender.run)
         wait(lambda: node.machine.journal("ready"))
         ready = [{"type": "Ready", "status": "True"}]

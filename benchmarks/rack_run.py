@@ -104,12 +104,13 @@ class RackRun:
 
     def probe(self, times):
         costs = {}
-        for command in dict(self.contender.probes):
+        asking = ("imexd", "probe") if self.is_imexd else self.contender.probes[0][0]
+        for command in {asking, *dict(self.contender.probes)}:
             done = self.nodes[0].execute("python", "-c", PROBE_TIMER, str(times), *command)
             assert done.returncode == 0, done.stderr
             costs[command] = float(done.stdout) * 1000
         millicores = sum(costs[command] / period for command, period in self.contender.probes)
-        return {"probe": max(costs.values()), "probes": millicores}
+        return {"probe": costs[asking], "probes": millicores}
 
     def crash(self, tries):
         times = []

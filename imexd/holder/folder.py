@@ -2,11 +2,14 @@
 
 import _socket
 import os
+import time
 
-from imexd.holder.wire import at_socket_path
+from imexd.holder.wire import BEAT, at_socket_path
 
 LOCK_FILE = "lock"  # its first byte, which a release without a holder locks too
 READY_FILE = "ready"
+# `ready` is dated ahead, so that a shell can tell by one `test -nt` that we still vouch for it.
+_VOUCH_FOR = BEAT + 1
 
 
 def _identity(path: str) -> int:
@@ -46,6 +49,8 @@ class Folder:
                 old_listener.close()
             if ready and not _identity(self.ready_path):
                 os.close(os.open(self.ready_path, os.O_WRONLY | os.O_CREAT, 0o644))
+            if ready:
+                os.utime(self.ready_path, (time.time() + _VOUCH_FOR,) * 2)
             self.trouble = ""
         except OSError as error:
             self.trouble = f"{error.filename or self._socket_path}: {error.strerror}"

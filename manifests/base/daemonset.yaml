@@ -110,13 +110,14 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 2147483647  # waiting for the fabric or peers must not restart the pod
+          # While `ready` is dated later than now, the holder vouches for it: no need for Python.
           readinessProbe:
-            exec: {command: [imexd, probe, readiness]}
+            exec: {command: [sh, -c, "[ /run/imexd/ready -nt /proc/self ] || exec imexd probe readiness"]}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 1
           livenessProbe:
-            exec: {command: [imexd, probe, liveness]}
+            exec: {command: [sh, -c, "[ /run/imexd/ready -nt /proc/self ] || exec imexd probe liveness"]}
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6

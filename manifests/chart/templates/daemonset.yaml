@@ -103,8 +103,11 @@ spec:
           {{ $kind }}Probe:
             {{- if eq $.Values.probes.type "http" }}
             httpGet: {path: {{ $route }}, port: http}
+            {{- else if eq $kind "startup" }}
+            exec: {command: [imexd, probe, startup]}
             {{- else }}
-            exec: {command: [imexd, probe, {{ $kind }}]}
+            # While `ready` is dated later than now, the holder vouches for it: no need for Python.
+            exec: {command: [sh, -c, "[ /run/imexd/ready -nt /proc/self ] || exec imexd probe {{ $kind }}"]}
             {{- end }}
             {{- range $key, $value := get $.Values.probes $kind }}
             {{ $key }}: {{ int $value }}

@@ -73,7 +73,7 @@ def _run(settings: Settings, link: HolderLink, environ: Mapping[str, str]) -> Pr
             early_smi = Child(tools.command(settings.driver_root, tools.SMI, *tools.SMI_QUERY))
 
     # Imports make many objects and almost no garbage, so collecting often only slows them.
-    gc.set_threshold(50_000)
+    gc.set_threshold(500_000)
     stderr = logs.configure(settings)
     from imexd.supervisor import main
 

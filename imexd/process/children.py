@@ -1,9 +1,10 @@
 """One reaper owns every child, so imexd is right as PID 1 and never loses an exit status."""
 
+import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
 import anyio
@@ -21,9 +22,42 @@ class Result(NamedTuple):
     output: bytes
 
 
+class Call:
+    def __init__(self, child: Child, limit: int, over: asyncio.Event) -> None:
+        self._child, self._limit, self._over = child, limit, over
+        self._output = bytearray()
+
+    def drain(self) -> bool:
+        """Take all that the pipe holds, which may be 1 MiB. Returns whether more can come."""
+        chunk = None
+        while len(self._output) <= self._limit and (chunk := self._child.read()):
+            self._output.extend(chunk)
+        if len(self._output) > self._limit:
+            self._over.set()
+            return False
+        return chunk is None
+
+    async def finishes(self, within: float) -> bool:
+        """Waits for the child, and not for the pipe's end: an orphan may keep that open."""
+        if self._child.status is None:
+            with anyio.move_on_after(within):
+                await self._over.wait()
+        return self._child.status is not None or self._over.is_set()
+
+    def result(self) -> Result:
+        self.drain()
+        if len(self._output) > self._limit:
+            raise ImexdError(
+                "too-large",
+                f"{self._child.name} printed more than the limit of {self._limit // MIB} MiB",
+                "run it by hand to see what it prints",
+            )
+        return Result(self._child.status, bytes(self._output))
+
+
 class Children:
     def __init__(self) -> None:
-        self._living: dict[int, tuple[Child, anyio.Event]] = {}
+        self._living: dict[int, tuple[Child, asyncio.Event]] = {}
         self._abandoned: list[Child] = []
 
     def spawn(self, command: Command) -> Child:
@@ -37,49 +71,36 @@ class Children:
         return self.adopt(Child(command))
 
     def adopt(self, child: Child) -> Child:
-        self._living[child.pid] = child, anyio.Event()
+        self._living[child.pid] = child, asyncio.Event()
         return child
 
     async def run(self, command: Command, *, within: float, limit: int = MIB) -> Result:
         return await self.collect(self.spawn(command), within=within, limit=limit)
 
     async def collect(self, child: Child, *, within: float, limit: int = MIB) -> Result:
-        output = bytearray()
+        with self.follow(child, limit) as call:
+            await call.finishes(within)
+            return call.result()
 
-        def drain() -> bool:
-            """Take all that the pipe holds, which may be 1 MiB. Returns whether more can come."""
-            chunk = None
-            while len(output) <= limit and (chunk := child.read()):
-                output.extend(chunk)
-            return chunk is None
+    @contextlib.contextmanager
+    def follow(self, child: Child, limit: int = MIB) -> Iterator[Call]:
+        """Gathers the child's output, and kills it if it is still there at the end."""
+        call = Call(child, limit, self._living.get(child.pid, (child, asyncio.Event()))[1])
+        loop = asyncio.get_running_loop()  # a task for each pipe would cost more than the call
 
-        async def pump(scope: anyio.CancelScope) -> None:
-            while drain():
-                await anyio.wait_readable(child.output)
-            if len(output) > limit:
-                scope.cancel()
+        def pump() -> None:
+            if not call.drain():
+                loop.remove_reader(child.output)
 
         try:
-            if child.status is None:
-                _, ended = self._living[child.pid]
-                async with anyio.create_task_group() as tasks:
-                    tasks.cancel_scope.deadline = anyio.current_time() + within
-                    tasks.start_soon(pump, tasks.cancel_scope)
-                    await ended.wait()  # and not for the pipe's end: an orphan may keep it open
-                    tasks.cancel_scope.cancel()
-            drain()
+            loop.add_reader(child.output, pump)
+            yield call
         finally:
+            loop.remove_reader(child.output)
             os.close(child.output)
             if child.status is None:
                 child.kill()
                 self._abandoned.append(child)
-        if len(output) > limit:
-            raise ImexdError(
-                "too-large",
-                f"{child.name} printed more than the limit of {limit // MIB} MiB",
-                "run it by hand to see what it prints",
-            )
-        return Result(child.status, bytes(output))
 
     def reap(self) -> None:
         # Only PID 1 inherits orphans. Otherwise leave alone what a kubeconfig plugin started.
@@ -97,15 +118,10 @@ async def open_children(*early: Child) -> AsyncIterator[Children]:
     for child in early:
         children.adopt(child)
 
-    async def reap_on(signals: AsyncIterator[signal.Signals]) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGCHLD, children.reap)
+    try:
         children.reap()
-        async for _ in signals:
-            children.reap()
-
-    with anyio.open_signal_receiver(signal.SIGCHLD) as signals:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(reap_on, signals)
-            try:
-                yield children
-            finally:
-                tasks.cancel_scope.cancel()
+        yield children
+    finally:
+        loop.remove_signal_handler(signal.SIGCHLD)

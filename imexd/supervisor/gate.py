@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import anyio
@@ -24,10 +25,12 @@ _LONGEST_QUEUE = 5
 class Gate:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._turned = supervisor, anyio.Event()
+        self._check_socket: Callable[[], None] = lambda: None
         self._wanted_after: tuple[int, float] | None = None  # which reading, of which daemon
 
     def turned(self) -> None:
         """Call it after each turn of the loop."""
+        self._check_socket()
         self._turned.set()
         self._turned = anyio.Event()
 
@@ -58,11 +61,14 @@ class Gate:
         with _listen(path) as listening:
             made = signature(str(path))
             self._supervisor.post(events.Troubled("gate", ()))
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(clients.serve, listening, exchange)
-                while signature(str(path)) == made:
-                    await self._turned.wait()
-                tasks.cancel_scope.cancel()
+            with anyio.CancelScope() as serving:
+
+                def check_socket() -> None:
+                    if signature(str(path)) != made:
+                        serving.cancel()
+
+                self._check_socket = check_socket
+                await clients.serve(listening, exchange)
 
     def _is_fresh(self, since: float) -> bool:
         run = self._supervisor.state.run

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 _LATE = 1  # a turn that comes this much after its time has been frozen or starved
+_BEAT_LEEWAY = 0.1  # a beat shares any turn this close to its time: waking is most of an idle cost
 _FAREWELL = 3  # how long a stop waits for the API server
 
 
@@ -99,7 +100,7 @@ class Supervisor:
         """Returns when it wants its next turn, if no event comes; or None if its work is done."""
         state, now = self.state, self._world.runtime.now()
         self._apply(events.Woke(self._world.runtime.wall(), now > self._turn_at + _LATE), now)
-        if self._beat_at <= now:
+        if self._beat_at - _BEAT_LEEWAY <= now:
             self._beat(now)
         while self._events:
             self._apply(self._events.popleft(), now)
@@ -108,7 +109,7 @@ class Supervisor:
             self._act(decision, now)
             decision = decide(state, self._settings, now)
         self._follow_fabric()
-        wake_at = min(decision.wake_at, self._beat_at)
+        wake_at = decision.wake_at
         for question, at in questions(state).items():
             if at <= now:
                 self._apply(events.Asked(question), now)
@@ -116,6 +117,8 @@ class Supervisor:
                 wake_at = min(wake_at, now + self._settings.ctl_timeout)
             else:
                 wake_at = min(wake_at, at)
+        if wake_at > self._beat_at + _BEAT_LEEWAY:
+            wake_at = self._beat_at
         if self._has_news or self._outlook(decision, now) != self._reported:
             self._report(decision, now)
             self._has_news, self._reported = False, self._outlook(decision, now)

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import threading
 
-import anyio
-
 
 class Wakeup:
     """Calls made while nobody waits are not lost, and many count as one."""
@@ -23,6 +21,7 @@ class Wakeup:
             self._loop.call_soon_threadsafe(self._event.set)
 
     async def wait(self, seconds: float) -> None:
-        with anyio.move_on_after(seconds):
-            await self._event.wait()
+        timer = self._loop.call_later(seconds, self._event.set)  # cheaper than a cancellation
+        await self._event.wait()
+        timer.cancel()
         self._event.clear()

@@ -54,17 +54,20 @@ class StateQuery:
         child = self._children.spawn(calls.state_query(self._settings, self.run.launch.config_path))
         settled: list[Answer] = []
         self._ctl_worked, self._when_late = False, None
-        async with anyio.create_task_group() as tasks:
 
-            async def look_into_it() -> None:
-                settled.append(await self._while_late(child, late))
-                tasks.cancel_scope.cancel()
+        async def look_into_it(scope: anyio.CancelScope) -> None:
+            settled.append(await self._while_late(child, late))
+            scope.cancel()
 
-            tasks.start_soon(look_into_it)
-            status, output = await self._children.collect(child, within=within)
-            tasks.cancel_scope.cancel()
-        if settled:
-            return settled[0]
+        with self._children.follow(child) as call:
+            if not await call.finishes(self._patience):
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(look_into_it, tasks.cancel_scope)
+                    await call.finishes(within - self._patience)
+                    tasks.cancel_scope.cancel()
+            if settled:
+                return settled[0]
+            status, output = call.result()
         answer = None if status is None else ctl.interpret(status, output)
         if answer and answer.outcome is not Outcome.NO_ANSWER:
             return answer
@@ -83,7 +86,6 @@ class StateQuery:
         return answer
 
     async def _while_late(self, child: Child, late: Callable[[Answer], None]) -> Answer:
-        await anyio.sleep(self._patience)
         starved = child.is_starved()
         self._when_late = time.monotonic(), await self._waited()
         looks = (

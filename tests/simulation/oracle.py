@@ -39,10 +39,11 @@ class Oracle:
         self._rack.note(f"{imex.pod} starts IMEX in {imex.clique}, line {imex.id} of {imex.nodes}")
         self._seated.setdefault((imex.pod, imex.clique, imex.id), self._clock.now)
         self._healthy_at.setdefault(imex.pod, self._clock.now)
-        require(
-            getattr(imex.node, "given_lines", True), f"{imex.pod} started IMEX with no job's file"
-        )
         self.look()
+
+    def start_ordered(self, pod):
+        """A frozen holder may carry it out long after the job has ended."""
+        require(getattr(pod.node, "given_lines", True), f"{pod} started IMEX with no job's file")
 
     def look(self):
         """Note what would justify a stop. It may be acted on late, so it stays justified."""

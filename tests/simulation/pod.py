@@ -76,6 +76,8 @@ class Link(HolderLink):
 
     def send(self, kind, fields=None, **more):
         message, holder = {"is": kind, **(fields or {}), **more}, self._holder
+        if kind == "start":
+            holder.pod.rack.oracle.start_ordered(holder.pod)
         if kind == "beat" and not holder.frozen:  # most of all messages, and nothing to settle
             holder.core.heard_at = holder.clock.now
         else:

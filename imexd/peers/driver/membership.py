@@ -1,7 +1,7 @@
 """Membership through a row of NVIDIA's driver, side by side with its Go daemon.
 
-A held roster keeps its slot and its names whatever anybody writes. It is given up in one case:
-another node proves that it has run the same slot for longer.
+A held roster with names keeps them and its slot whatever anybody writes. It is given up in one
+case: another node proves that it has run the same slot for longer.
 """
 
 import functools
@@ -76,7 +76,6 @@ class RowMembership:
         listed = self._table.rows_in(resource, clique)
         seen = rows.read(listed, clique, self._settings.slots, self._node, self._table.key)
         row_address = field(self._table.row_of(resource, self._node), "ipAddress", "")
-        # With addresses an index means nothing to IMEX.
         rival = seen.rival(held.me.slot, self._node) if held and held.addressing == NAMES else None
 
         settled = row_address == self._address and rival is None and (held or self._pods.has_listed)
@@ -158,7 +157,7 @@ class RowMembership:
     def _stay(
         self, resource: Json, seen: Rows, held: Roster, barred: Problem | None, serving: bool | None
     ) -> Step:
-        index, lines = held.me.slot, self._lines(resource, seen, held)
+        index, lines = self._index(seen, held), self._lines(resource, seen, held)
         roster = self._roster(seen, index, lines.nodes, held.since)
         warnings = [barred, lines.problem, self._contest(seen, held), *seen.misfits]
         view = View(roster, warnings=tuple(filter(None, warnings)))
@@ -180,6 +179,14 @@ class RowMembership:
         if held.addressing == NAMES and seen.holders.get(index, [""])[0] != self._node:
             status = "NotReady"  # peers take this slot to be another's
         return Step(view, self._status_write(resource, status))
+
+    def _index(self, seen: Rows, held: Roster) -> int:
+        """With addresses an index means nothing to IMEX, so the later of two rows gives way."""
+        index = held.me.slot
+        if held.addressing == NAMES or seen.holders.get(index, [self._node])[0] == self._node:
+            return index
+        free = rows.choose_index(seen, self._node, self._settings.slots, None)
+        return index if free is None else free
 
     def _lines(self, resource: Json, seen: Rows, held: Roster | None) -> nodes_file.Lines:
         if self._addressing == IPS:

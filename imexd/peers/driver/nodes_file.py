@@ -61,7 +61,9 @@ def addresses(
         return Lines(held.nodes if held else (), _incomplete(there, wanted))
     if not held or set(found) != set(held.nodes):
         return Lines(_as_most_run(found, running))
-    nodes = _as_most_run(held.nodes, [*running, held.digest])
+    running = [*running, held.digest]
+    # On a tie the rows decide, or neither side would move.
+    nodes = max(found, _as_most_run(held.nodes, running), key=lambda o: running.count(digest_of(o)))
     cause = "the rows are no longer in the order of this node's nodes file"
     fix = "a node that joins now may be refused; when no job runs, delete the clique's pods"
     return Lines(nodes, None if found == nodes else Problem("rows-reordered", cause, fix))

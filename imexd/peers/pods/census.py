@@ -81,8 +81,8 @@ class Census:
         if (
             claim
             and terms_of(claim) == terms
-            and claim.slot not in self._occupied
             and self._has_lease(pod, claim)
+            and (claim.slot not in self._occupied or self._leases[claim.slot].proven)
         ):
             return claim
         return Claim(seat.slot, *terms, claim.since if claim else pod.created)

@@ -39,6 +39,10 @@ class Ledger:
             known[lease.slot] = lease._replace(proven=proven)
         self.leases = known
 
+    def awaits_proof(self) -> bool:
+        """Whether time alone will prove a holder."""
+        return any(not at.proven for slot, at in self.leases.items() if slot != self._own_slot)
+
     def wrote(self, lease: Lease, now: float) -> None:
         before = self.leases.get(lease.slot)
         if before and before.holder != lease.holder and lease.slot == self._own_slot:

@@ -74,7 +74,7 @@ class PodMembership:
         if doubt and held and view.roster and view.roster.nodes != held.nodes:
             view = view._replace(roster=held) if view.roster.me.slot == held.me.slot else view
             deadlines.append(doubt)
-        if view.warnings and not all(lease.proven for lease in self._ledger.leases.values()):
+        if self._ledger.awaits_proof():
             deadlines.append(UNCHALLENGED)
         # The wall clock may step meanwhile.
         return Step(view, action, min(*deadlines, _LOOK_AGAIN) if deadlines else None)

@@ -65,7 +65,7 @@ def plan(
     mine = next((pod for pod in live if pod.uid == me.pod_uid), None)
     others = [pod for pod in live if pod.node != me.node]
     newest = max((pod.recency for pod in live if pod.node == me.node), default=None)
-    claim = _own_claim(me, mine, held)
+    claim = _own_claim(me, mine, held, leases)
     pinned = terms_of(claim) if claim and held and established else None
     if not mine or mine.deadline is not None or mine.recency != newest:
         return Plan(_leaving(Census(others, leases, held, pinned), held, dropped=not mine))
@@ -92,13 +92,16 @@ def _leaving(census: Census, held: Roster | None, *, dropped: bool) -> View:
     return View(dataclasses.replace(held, peers=peers), wait, (wait,), stale=True)
 
 
-def _own_claim(me: Claimant, mine: Pod | None, held: Roster | None) -> Claim | None:
+def _own_claim(
+    me: Claimant, mine: Pod | None, held: Roster | None, leases: Mapping[int, Lease]
+) -> Claim | None:
     if held:  # an edited annotation must not move a running daemon
         slots = len(held.nodes) if held.addressing == NAMES else me.slots
         return Claim(held.me.slot, slots, held.addressing, held.since)
-    if mine and mine.claim and not _misfit(me, terms_of(mine.claim)):
-        return mine.claim
-    return None
+    if not mine or not mine.claim or _misfit(me, terms_of(mine.claim)):
+        return None
+    lease = leases.get(mine.claim.slot)  # the claim may have been edited while nothing ran
+    return None if lease and lease.holder not in ("", me.node) else mine.claim
 
 
 def _misfit(me: Claimant, terms: Terms) -> Problem | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.imex.ctl import READY, Answer, Outcome
-from imexd.peers.model import NOWHERE, Candidate, Roster, View
+from imexd.peers.model import NAMES, NOWHERE, Candidate, Roster, View
 from imexd.problem import Problem
 from imexd.settings import USUAL_SLOTS
 from imexd.status.model import Cause
@@ -119,11 +119,9 @@ def real_addresses(hosts: dict[str, str]) -> dict[str, str]:
 
 
 def same_place(one: Roster, other: Roster) -> bool:
-    return (one.clique, one.me.slot, one.me.address) == (
-        other.clique,
-        other.me.slot,
-        other.me.address,
-    )
+    """Only a name ties IMEX to a slot. Among addresses it finds its line by its own."""
+    same_slot = one.me.slot == other.me.slot or NAMES not in (one.addressing, other.addressing)
+    return same_slot and (one.clique, one.me.address) == (other.clique, other.me.address)
 
 
 def same_launch(one: Roster, other: Roster) -> bool:

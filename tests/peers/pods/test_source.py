@@ -280,6 +280,20 @@ def test_of_two_that_really_run_in_one_slot_the_later_moves(rack):
     assert len(later.roster.peers) == 2
 
 
+def test_two_peers_that_have_swapped_slots_unseen_are_followed(rack):
+    witness, *swapped = rack.form(*"abc")
+    for node in swapped:
+        rack.kill(node)
+    for name, slot in (("b", 2), ("c", 1)):
+        rack.claim(name, slot=slot)
+        rack.give_lease(slot, name)
+    rack.run(1)
+    assert [peer.node for peer in witness.roster.peers] == ["b", "c"]  # it may be a restore
+
+    rack.assert_no_restart()
+    assert [peer.node for peer in witness.roster.peers] == ["c", "b"]
+
+
 def test_a_stripped_label_and_claim_are_put_back(rack):
     node, peer = rack.form(*"ab")
     before = rack.api.store.get("pods", "a")["metadata"]

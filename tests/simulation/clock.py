@@ -40,7 +40,8 @@ class Process:
         self.clock.after(delay, action, self)
 
     def thaw(self):
-        self.frozen, self.thawed_at = False, self.clock.now
+        if self.frozen:  # another fault's end may have thawed it
+            self.frozen, self.thawed_at = False, self.clock.now
         postponed, self.postponed = self.postponed, []
         for action in postponed:
             self.after(0, action)

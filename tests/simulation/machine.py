@@ -119,8 +119,9 @@ class Imex(Process):
         self.ready_until = self.state_since = -math.inf
         self.known, self.new_addresses, self.signals, self.told_to_stop = {}, 0, 0, False
         self.excuses = set()  # why the oracle would let it be stopped
-        self.note_addresses(pod.disk.get(HOSTS, {}))
+        self.note_addresses(pod.hosts_at_order)
         self.new_addresses = 0
+        self.note_addresses(pod.disk.get(HOSTS, {}))  # the supervisor cannot know which it read
         lines = [self.resolve(line) for line in self.nodes]
         self.id = lines.index(self.address) if self.address in lines else None
         if self.id is None or self.node.imex or self.node.crashes:

@@ -130,7 +130,8 @@ class Oracle:
             if imex and imex.hung_since is not None and pod.passes("readiness"):
                 blind = supervisor and (supervisor.frozen or supervisor.thawed_at > imex.hung_since)
                 limit = DETECTION + FROZEN_AFTER * bool(blind)
-                require(now - imex.hung_since < limit, f"{pod} is ready with a hung IMEX")
+                unseen_until = max(imex.hung_since, pod.holder.thawed_at)  # all of it was frozen
+                require(now - unseen_until < limit, f"{pod} is ready with a hung IMEX")
             elif imex and imex.state != "READY":
                 require(not pod.passes("readiness"), f"{pod} is ready and IMEX is {imex.state!r}")
 

@@ -91,7 +91,7 @@ def test_a_move_to_another_clique_needs_a_second_reading_a_whole_interval_later(
         return node.answer(now, Question.FABRIC, events.FabricRead(given(clique))).stop
 
     node = Node()
-    assert (read(100, "d"), node.state.due[Question.FABRIC]) == (None, 160)
+    assert (read(100, "d"), node.state.due[Question.FABRIC]) == (None, 105)
     assert (read(160, "c"), read(220, "d")) == (None, None)
     assert read(280, "d").cause == "clique-changed"
 

@@ -115,7 +115,8 @@ class PodMembership:
         annotations = {
             objects.SLOT_ANNOTATION: claim.annotation(self._me.candidate.clique) if claim else None
         }
-        self._pods.store(self._pod.patch(annotations=annotations))
+        # With the labels, or the answer could keep a pod in the mirror that has left the watch.
+        self._pods.store(self._pod.patch(labels=self._labels, annotations=annotations))
 
     def _write_lease(self, lease: Lease) -> None:
         name = self._last_lease = objects.slot_name(self._me.prefix, lease.slot)

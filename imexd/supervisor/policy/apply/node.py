@@ -10,7 +10,7 @@ from imexd.supervisor.policy.events import Question
 from imexd.supervisor.policy.state import State, same_launch
 
 _LONGEST_FABRIC_RETRY = 10
-_SOONEST_READING = 0.02
+_SOONEST_READING, _WHILE_MOVING = 0.02, 5
 
 
 def woke(state: State, event: events.Woke, _: Settings, now: float) -> None:
@@ -33,7 +33,8 @@ def fabric_read(state: State, event: events.FabricRead, settings: Settings, now:
     if fabric.settled:
         state.fabric_retries = 0
     elif fabric.reading.clique and fabric.moving_since is not None:
-        rest += fabric.moving_since - now
+        # Two blips, an interval apart, must not pass for one move.
+        rest = min(fabric.moving_since + rest - now, _WHILE_MOVING)
     else:
         # A node that is still waiting for its fabric keeps a whole rack waiting.
         longest = rest if fabric.clique else min(rest, _LONGEST_FABRIC_RETRY)

@@ -28,6 +28,7 @@ class Disk:
 
     def __init__(self, pod):
         self._pod, self._node, self.files = pod, pod.node, {}
+        self.hosts_since_order = []
 
     def get(self, path, default=""):
         return self._volume(path).get(path, (default,))[0]
@@ -67,6 +68,8 @@ class Disk:
             raise ImexdError("hosts-unwritable", "read-only", "mend it")
         if imex := self._pod.imex:
             imex.note_addresses(names)
+        else:
+            self.hosts_since_order.append(names)
         return self.replace(HOSTS, names)
 
     def load_config(self):
@@ -119,9 +122,11 @@ class Imex(Process):
         self.ready_until = self.state_since = -math.inf
         self.known, self.new_addresses, self.signals, self.told_to_stop = {}, 0, 0, False
         self.excuses = set()  # why the oracle would let it be stopped
-        self.note_addresses(pod.hosts_at_order)
+        first, *later = pod.disk.hosts_since_order
+        self.note_addresses(first)
         self.new_addresses = 0
-        self.note_addresses(pod.disk.get(HOSTS, {}))  # the supervisor cannot know which it read
+        for hosts in later:  # the supervisor cannot know which of them it has read
+            self.note_addresses(hosts)
         lines = [self.resolve(line) for line in self.nodes]
         self.id = lines.index(self.address) if self.address in lines else None
         if self.id is None or self.node.imex or self.node.crashes:

@@ -170,11 +170,7 @@ class Oracle:
             said = sorted((peer["address"], peer["link"]) for peer in pod.status["peers"])
             if said != sorted((each.address, "connected") for each in others):
                 return f"{pod} says that its peers are {said}"
-            if warnings := [
-                w
-                for w in pod.status["warnings"]
-                if w["code"] not in ("config-differs", "rows-reordered")
-            ]:
+            if warnings := [w for w in pod.status["warnings"] if w["code"] != "config-differs"]:
                 return f"{pod} still warns: {warnings}"
             if rack.source != "file" and (stale := self._stale_in_cluster(pod)):
                 return f"{pod} has not put back its {stale}"

@@ -78,7 +78,7 @@ class Link(HolderLink):
         message, holder = {"is": kind, **(fields or {}), **more}, self._holder
         if kind == "start":
             holder.pod.rack.oracle.start_ordered(holder.pod)
-            holder.pod.hosts_at_order = holder.pod.disk.get(HOSTS, {})
+            holder.pod.disk.hosts_since_order = [holder.pod.disk.get(HOSTS, {})]
         if kind == "beat" and not holder.frozen:  # most of all messages, and nothing to settle
             holder.core.heard_at = holder.clock.now
         else:

@@ -9,7 +9,7 @@ from tests.simulation.rack import SOURCES
 
 # A rack of each source, and seeds that have found faults in imexd.
 @pytest.mark.parametrize(
-    "seed", [*range(len(SOURCES)), 13, 21, 161, 233, 301, 419, 445, 821, 846, 959, 2125, 2325]
+    "seed", [*range(len(SOURCES)), 13, 21, 161, 233, 301, 419, 445, 821, 846, 959, 2125, 2325, 4697]
 )
 def test_no_guarantee_is_broken_and_the_rack_heals(seed):
     result = episode.run(seed)

@@ -176,6 +176,8 @@ class RowMembership:
         ):
             intact = is_ours and self._node in seen.holders.get(index, ())
             return Step(view if intact else View(held, warnings=(_ROW_WRONG,)), write)
+        if lines.overrules_rows and not barred and self._runtime.now() >= self._record_at:
+            return Step(view, functools.partial(self._reorder, resource, lines.nodes))
         if held.addressing == NAMES and seen.holders.get(index, [""])[0] != self._node:
             status = "NotReady"  # peers take this slot to be another's
         return Step(view, self._status_write(resource, status))
@@ -231,6 +233,12 @@ class RowMembership:
                 self._record_at = self._runtime.now() + ROUTINE
 
         return write
+
+    def _reorder(self, resource: Json, addresses: tuple[str, ...]) -> None:
+        """A node that joins takes the rows' order. NVIDIA's daemon does not restart for it."""
+        wanted = rows.in_order(self._table.rows(resource), self._candidate.clique, addresses)
+        self._table.write(resource, wanted, None)
+        self._record_at = self._runtime.now() + ROUTINE
 
     def _status_write(self, resource: Json, status: str) -> Callable[[], None] | None:
         if field(self._table.row_of(resource, self._node), "status", "NotReady") == status:

@@ -21,6 +21,7 @@ class Lines(NamedTuple):
     nodes: tuple[str, ...]  # empty if IMEX must wait
     problem: Problem | None = None  # why it must, or how what runs differs from the record
     unrecorded: str | None = None  # the form of the names, if it should be recorded
+    overrules_rows: bool = False  # most members run these addresses, and in another order
 
 
 class SlotNames:
@@ -64,9 +65,12 @@ def addresses(
     running = [*running, held.digest]
     # On a tie the rows decide, or neither side would move.
     nodes = max(found, _as_most_run(held.nodes, running), key=lambda o: running.count(digest_of(o)))
+    if nodes == found:
+        return Lines(nodes)
     cause = "the rows are no longer in the order of this node's nodes file"
     fix = "a node that joins now may be refused; when no job runs, delete the clique's pods"
-    return Lines(nodes, None if found == nodes else Problem("rows-reordered", cause, fix))
+    most = running.count(digest_of(nodes)) > len(nodes) / 2
+    return Lines(nodes, Problem("rows-reordered", cause, fix), overrules_rows=most)
 
 
 def _as_most_run(nodes: tuple[str, ...], running: list[str]) -> tuple[str, ...]:

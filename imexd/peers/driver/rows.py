@@ -72,6 +72,17 @@ def with_row(rows: list[Json], key: str, ours: Json, followers: tuple[str, ...])
     return [*others[:position], ({} if old is None else rows[old]) | ours, *others[position:]]
 
 
+def in_order(rows: list[Json], clique: str, addresses: tuple[str, ...]) -> list[Json]:
+    """The list with a clique's rows in the order of its addresses. Other rows stay put."""
+    by_address = {
+        clean_address(field(row, "ipAddress", "")): row
+        for row in rows
+        if field(row, "cliqueID", "") == clique
+    }
+    ordered = (by_address[address] for address in addresses)
+    return [next(ordered) if field(row, "cliqueID", "") == clique else row for row in rows]
+
+
 def no_free_index(rows: Rows, slots: int) -> Problem:
     idle = [each for each in rows.members.values() if not each.serving] or rows.members.values()
     named = listed([f"{each.node} holds slot {each.slot}" for each in idle])

@@ -29,6 +29,7 @@ from tests.support.rack import PodRack
 
 PATTERNS = {"imexd": (Imexd, PodRack), "Go": (GoDaemon, DriverRack)}
 START, ROLL, IDLE, RETURN = "cold start", "one rack's roll", "idle minute", "return from an outage"
+_ROLLS = 10
 _DELIVERY = 1.5  # for the last events to arrive
 
 
@@ -60,6 +61,18 @@ class Run:
         self.figures[phase] = len(nodes), *spent, meters.rss_mib(pid)
         print(f"{self.title}: {phase} took {spent[0]:.0f} s", file=sys.stderr)
 
+    async def roll(self):
+        """One roll is so short that a single garbage collection in the server can double it."""
+        rolls = []
+        for first in range(0, len(self.nodes), 18)[:_ROLLS]:
+            rack = self.nodes[first : first + 18]
+            await self.measure(ROLL, rack, lambda node: node.replace(self.kubelet))
+            rolls.append(self.figures[ROLL])
+        self.figures[ROLL] = (
+            *map(sum, zip(*(each[:-1] for each in rolls), strict=True)),
+            rolls[-1][-1],
+        )
+
     @contextlib.asynccontextmanager
     async def alone(self):
         await asyncio.to_thread(self.together.wait)
@@ -75,7 +88,7 @@ class Run:
         await asyncio.gather(*(node.schedule(kubelet) for node in nodes))
         async with self.alone():
             await self.measure(START, nodes, lambda node: node.start(kubelet))
-            await self.measure(ROLL, nodes[:18], lambda node: node.replace(kubelet))
+            await self.roll()
             self.disconnect()
         # The outage. The server's own start is not counted, since no node causes it.
         self.cluster.stop("kube-apiserver")
@@ -141,7 +154,7 @@ def show(results, own_cores):
     headers = ["", "pattern", "racks", "server CPU a node, ms", "times the smallest size's"]
     headers += ["requests a node", "kB a node", "server RSS, MiB", "refused"]
     print(f"\n{tabulate(rows, headers, 'github', floatfmt='.2f')}\n")
-    print(f"Less the {own_cores * 1000:.0f} millicores of a server without nodes. A roll is of 18.")
+    print(f"Less the {own_cores * 1000:.0f} millicores of a server without nodes.")
 
 
 def main():

@@ -8,7 +8,7 @@ from imexd.holder.wire import NO_DAEMON
 NEVER = float("inf")
 RING = 128 * 1024
 _LARGEST_PIPE = 2**20  # with 64 KiB pages
-_CHUNK = 65536
+_CHUNK = RING // 2
 
 
 class Daemon:
@@ -18,7 +18,8 @@ class Daemon:
         self.exit = ""  # of the last run: its status, negative for a signal
         self.error = ""  # or why it could not be started
         self.output: int | None = None
-        self.ring = bytearray()
+        # Filled in place: a buffer that is moved about leaves the heap full of holes.
+        self._ring = memoryview(bytearray(RING))
         self.printed = self.run_began = 0  # in bytes of all runs' output
         self.grace = 0.0
         self.killed_at = NEVER
@@ -69,18 +70,21 @@ class Daemon:
         if self.output is None:
             return False
         try:
-            chunk = os.read(self.output, _CHUNK)
+            count = os.readv(self.output, self._stretch(self.printed, _CHUNK))
         except BlockingIOError:
             return False
-        if not chunk:
+        if not count:
             self._close_output()
-        self.printed += len(chunk)
-        self.ring += chunk
-        del self.ring[:-RING]
-        return bool(chunk)
+        self.printed += count
+        return bool(count)
 
-    def output_since(self, position: int) -> bytearray:
-        return self.ring[max(0, len(self.ring) - (self.printed - position)) :]
+    def output_since(self, position: int) -> bytes:
+        position = max(position, self.printed - RING)
+        return b"".join(self._stretch(position, self.printed - position))
+
+    def _stretch(self, position: int, length: int) -> list[memoryview]:
+        start = position % RING
+        return [self._ring[start : start + length], self._ring[: max(0, start + length - RING)]]
 
     def reaped(self, status: int) -> None:
         assert self.process

@@ -190,4 +190,4 @@ class Holder:
 
     def _private(self, client: Connection, message: Message) -> Message:
         wanted = client.trusted and message.get("output")
-        return {"output": wire.text(self.daemon.ring)} if wanted else {}
+        return {"output": wire.text(self.daemon.output_since(0))} if wanted else {}

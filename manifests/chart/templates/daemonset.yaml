@@ -103,8 +103,8 @@ spec:
           {{ $kind }}Probe:
             {{- if eq $.Values.probes.type "http" }}
             httpGet: {path: {{ $route }}, port: http}
-            {{- else if eq $kind "startup" }}
-            exec: {command: [imexd, probe, startup]}
+            {{- else if or (eq $kind "startup") (include "imexd.oldImage" $) }}
+            exec: {command: [imexd, probe, {{ $kind }}]}
             {{- else }}
             # While `ready` is dated later than now, the holder vouches for it: no need for Python.
             exec: {command: [sh, -c, "[ /run/imexd/ready -nt /proc/self ] || exec imexd probe {{ $kind }}"]}

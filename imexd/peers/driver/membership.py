@@ -57,7 +57,7 @@ class RowMembership:
         self._names = nodes_file.SlotNames(settings, domain, earlier)
         self._pods = PodSurvey(api, runtime, settings, pod, labels)
         self._queue = JoinQueue()
-        self._record_at = self._reread_at = 0.0
+        self._tidy_at = self._reread_at = 0.0
         self._table: Table = (
             DomainTable(api, runtime, settings, changed)
             if settings.rows_in_domain
@@ -176,7 +176,7 @@ class RowMembership:
         ):
             intact = is_ours and self._node in seen.holders.get(index, ())
             return Step(view if intact else View(held, warnings=(_ROW_WRONG,)), write)
-        if lines.overrules_rows and not barred and self._runtime.now() >= self._record_at:
+        if lines.overrules_rows and not barred and self._runtime.now() >= self._tidy_at:
             return Step(view, functools.partial(self._reorder, resource, lines.nodes))
         if held.addressing == NAMES and seen.holders.get(index, [""])[0] != self._node:
             status = "NotReady"  # peers take this slot to be another's
@@ -219,7 +219,7 @@ class RowMembership:
         """What puts our row right, if it is not. `known` is a roster whose order to restore."""
         table, row = self._table, self._table.row_of(resource, self._node)
         place = {"ipAddress": self._address, "cliqueID": self._candidate.clique, "index": index}
-        form = form if self._runtime.now() >= self._record_at else None
+        form = form if self._runtime.now() >= self._tidy_at else None
         if place.items() <= row.items() and table.is_in_order(resource) and not form:
             return None
         nodes = known.nodes if known else ()
@@ -230,7 +230,7 @@ class RowMembership:
         def write() -> None:
             table.write(resource, wanted, form)
             if form:  # a refused or stripped annotation must not become a stream of writes
-                self._record_at = self._runtime.now() + ROUTINE
+                self._tidy_at = self._runtime.now() + ROUTINE
 
         return write
 
@@ -238,7 +238,7 @@ class RowMembership:
         """A node that joins takes the rows' order. NVIDIA's daemon does not restart for it."""
         wanted = rows.in_order(self._table.rows(resource), self._candidate.clique, addresses)
         self._table.write(resource, wanted, None)
-        self._record_at = self._runtime.now() + ROUTINE
+        self._tidy_at = self._runtime.now() + ROUTINE
 
     def _status_write(self, resource: Json, status: str) -> Callable[[], None] | None:
         if field(self._table.row_of(resource, self._node), "status", "NotReady") == status:

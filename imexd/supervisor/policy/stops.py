@@ -33,7 +33,7 @@ def reasons_to_stop(state: State, run: Run, settings: Settings, now: float) -> I
     if state.fabric.clique != own.clique:  # it changes only once a move has been confirmed
         why = f"the GPUs have moved from clique {own.clique} to {state.fabric.clique}"
         yield Stop(now, Cause.CLIQUE, Problem("clique-changed", why))
-    # In a given file the slot is only a line number, and moves with the rest of the file.
+    # A new address that comes with a new given file is that file's change, and waits for it.
     elif not roster or (
         not same_place(own, roster) and (roster.addressing != GIVEN or roster.nodes == own.nodes)
     ):

@@ -153,6 +153,8 @@ class Supervisor:
             self._has_news = True
             log.debug("event", what=event)
         apply(self.state, event, self._settings, now)
+        if self.state.run and isinstance(event, events.HolderSaid):
+            self._narrator.daemon(self.state.run)  # this turn's next event may be its end
 
     def _outlook(self, decision: Decision, now: float) -> tuple[object, ...]:
         """All that a report holds and that time alone can change."""

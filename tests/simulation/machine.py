@@ -107,10 +107,9 @@ class Disk:
 
 
 class Imex(Process):
-    pid = 7
-
     def __init__(self, pod):
         super().__init__(pod.rack.clock)
+        self.pid = pod.holder.core.daemon.run
         self.pod, self.node, self.address = pod, pod.node, pod.address
         self.clique, self.started_at = (
             pod.holder.core.child.process.core.state.run.roster.clique,

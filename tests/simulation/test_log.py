@@ -1,0 +1,49 @@
+"""What a supervisor logs when several things have happened before its next turn."""
+
+import pytest
+from structlog.testing import CapturingLogger
+
+from imexd.supervisor.effects import narrator
+from tests.simulation.rack import Rack
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    monkeypatch.setattr(narrator, "log", log := CapturingLogger())
+    return lambda: [call.args[0] for call in log.calls]
+
+
+@pytest.fixture
+def pod(logged, tmp_path):
+    rack = Rack(0, "file", 1, tmp_path)
+    rack.clock.run(10)
+    return rack.pods()[0]
+
+
+def test_a_kill_is_logged_though_imex_is_gone_when_the_supervisor_hears_of_it(pod, logged):
+    clock, supervisor = pod.rack.clock, pod.supervisor
+    pod.imex.hang()
+    pod.terminate()
+    clock.run(pod.settings.stop_timeout - 1)
+    supervisor.frozen = True
+    clock.run(2)
+    assert not pod.imex
+
+    supervisor.thaw()
+    clock.run(1)
+    assert logged().count("nvidia-imex did not stop in time and was killed") == 1
+
+
+def test_a_start_is_logged_though_imex_is_gone_when_the_supervisor_hears_of_it(pod, logged):
+    clock, supervisor = pod.rack.clock, pod.supervisor
+    pod.node.crashes = True
+    pod.imex.end(1)
+    while supervisor.core.state.last_run == 1:
+        clock.run(0.0005)
+    supervisor.frozen = True
+    clock.run(2)
+    assert not pod.imex
+
+    supervisor.thaw()
+    clock.run(0.1)
+    assert logged().count("nvidia-imex started") == 2

@@ -22,7 +22,7 @@ RECORD = json.loads(HISTORY) | json.loads("""{"pod":"","began_at":1.5,"version":
 "ended_by":null,"run":{"number":3,"started_at":2,"started_wall":1000,"version":"580.1",
 "given_signature":"","skips_recovery":false,"state":"READY","was_ready":true,
 "told":{"s0":"127.1.1.1"},"tls_changed":false,"signal_wanted":false,"tls":[],"signalled_at":4,
-"stop_cause":null,"stop_reason":null,"gate_open":true,
+"signal_under_way":false,"stop_cause":null,"stop_reason":null,"gate_open":true,
 "launch":{"config_path":"/c","closed_port_config_path":"/d","command_port":50005,"files":{"/c":"A=1"},
 "shared_files":{},"tls_files":[],"terms":{"SERVER_PORT":"50000"},"given_nodes_file":""},
 "roster":{"clique":"c","addressing":"names","nodes":["s0"],"since_ms":5,"slot":0,

@@ -96,12 +96,38 @@ def test_a_move_to_another_clique_needs_a_second_reading_a_whole_interval_later(
     assert read(280, "d").cause == "clique-changed"
 
 
-def test_a_change_inside_the_signal_window_is_signalled_right_after_it():
+def signalled_at_10_and_changed_again():
     node = Node()
     assert node.at(10, hosts(1)).action is Action.SIGNAL
-    waiting = node.at(10, events.Signalled(), hosts(1, subnet=2))
+    assert node.at(10, events.Signalled(), hosts(1, subnet=2)).action is None
+    return node
 
-    assert (waiting.action, 15 < waiting.wake_at < 15.1) == (None, True)
+
+def test_a_change_inside_the_signal_window_is_signalled_right_after_it():
+    node = signalled_at_10_and_changed_again()
+    node.read_links(11, 0)
+    waiting = node.hear(13, READY)
+
+    assert (waiting.action, 16 < waiting.wake_at < 16.5) == (None, True)
+    assert node.at(waiting.wake_at).action is Action.SIGNAL
+
+
+@pytest.mark.parametrize(
+    "no_proof",
+    [
+        lambda node: node.hear(11, READY, took=2),
+        lambda node: node.hear(14, SILENCE, took=3),
+        lambda node: node.answer(14, Question.LINKS, events.LinksRead(1, CRASH)),
+        lambda node: node.replace_supervisor(11),
+    ],
+    ids=["an earlier query", "silence", "a failed reading", "a new supervisor"],
+)
+def test_the_signal_window_counts_from_when_a_slow_daemon_has_run_again(no_proof):
+    node = signalled_at_10_and_changed_again()
+    no_proof(node)
+    waiting = node.hear(20, READY)
+
+    assert (waiting.action, 25 < waiting.wake_at < 25.5) == (None, True)
     assert node.at(waiting.wake_at).action is Action.SIGNAL
 
 

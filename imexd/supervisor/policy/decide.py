@@ -16,8 +16,8 @@ from imexd.supervisor.policy.state import Run, State, same_launch
 from imexd.supervisor.policy.stops import NODES_CHANGED, Stop, reasons_to_stop
 
 GIVE_UP_AFTER = 300
-# IMEX drops a SIGUSR1 that comes within 5 s of the last. The rest covers its delivery.
-SIGNAL_WINDOW = 5.05
+# IMEX drops a SIGUSR1 within 5 s of the last. The rest is for the thread that takes them.
+SIGNAL_WINDOW = 5.25
 UNKILLABLE_AFTER = 0.5
 
 
@@ -70,7 +70,8 @@ def decide(state: State, settings: Settings, now: float) -> Decision:
     late_at = state.asked_at.get(Question.STATE, math.inf) + settings.ctl_timeout
     decision = _condition(state, run, settings, late=late_at <= now)
     times = [stop.at if stop else math.inf, late_at if late_at > now else math.inf]
-    if run.signal_wanted and run.answer and run.state and version.takes_signal(run.version):
+    can_signal = run.answer and run.state and not run.signal_under_way
+    if run.signal_wanted and can_signal and version.takes_signal(run.version):
         if run.signalled_at + SIGNAL_WINDOW <= now:
             return decision._replace(action=Action.SIGNAL)
         times.append(run.signalled_at + SIGNAL_WINDOW)

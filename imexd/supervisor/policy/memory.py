@@ -39,6 +39,7 @@ _RUN_VALUES = (
     "told",
     "tls_changed",
     "signal_wanted",
+    "signal_under_way",
 )
 _RUN_ARGUMENTS = "started_at", "started_wall", "version"
 

@@ -43,7 +43,8 @@ class Run:
     tls: tuple[str, ...] = ()
     tls_changed: bool = False
     signal_wanted: bool = False
-    signalled_at: float = -math.inf
+    signal_under_way: bool = False  # ordered, but a busy machine delivers it late
+    signalled_at: float = -math.inf  # when it was ordered, and then by when it had arrived
 
     outdated_since: float | None = None  # its nodes file is no longer the clique's
     stop_cause: Cause | None = None

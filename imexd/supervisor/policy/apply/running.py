@@ -6,7 +6,7 @@ from imexd.problem import Problem
 from imexd.settings import Settings
 from imexd.supervisor.policy import events
 from imexd.supervisor.policy.events import Question
-from imexd.supervisor.policy.state import State, real_addresses
+from imexd.supervisor.policy.state import Run, State, real_addresses
 
 STABLE_AFTER = 30
 STATE_INTERVAL = 4  # with ctl's timeout, a hang shows within 7 s
@@ -32,6 +32,8 @@ def answered(state: State, event: events.Answered, _: Settings, now: float) -> N
     if answer.outcome is Outcome.STATE and answer.state != run.state:
         run.state, run.state_since = answer.state, now
         run.was_ready |= run.serving
+    if run.state:
+        _note_signal_arrival(run, asked_at, now)
     age = now - run.started_at
     if answer.outcome in (Outcome.STATE, Outcome.CTL_FAILED) and age >= STABLE_AFTER:
         state.failure, state.failures, state.failing_since = None, 0, None
@@ -47,8 +49,10 @@ def links_read(state: State, event: events.LinksRead, _: Settings, now: float) -
     run = state.run
     if not run or run.number != event.run:
         return
-    links = run.links
-    links.take(event.readings, state.asked_at.pop(Question.LINKS), now)
+    links, asked_at = run.links, state.asked_at.pop(Question.LINKS)
+    links.take(event.readings, asked_at, now)
+    if not links.unknown:
+        _note_signal_arrival(run, asked_at, now)
     links.update(state.roster or run.roster, run.roster, run.version, now)
     settled = links.all_connected and not links.unknown
     rest = LINK_INTERVAL if settled else doubling(0.5, LINK_INTERVAL / 3, links.unchanged)
@@ -72,8 +76,15 @@ def files_checked(state: State, event: events.FilesChecked, _settings: Settings,
 
 def signalled(state: State, _event: events.Signalled, _: Settings, now: float) -> None:
     assert state.run
-    state.run.signal_wanted, state.run.signalled_at = False, now
-    state.ask_by(Question.LINKS, now + state.run.link_pause)
+    run = state.run
+    run.signal_wanted, run.signal_under_way, run.signalled_at = False, True, now
+    state.ask_by(Question.LINKS, now + run.link_pause)
+
+
+def _note_signal_arrival(run: Run, asked_at: float, now: float) -> None:
+    """A daemon that has answered a later question has had the CPU to take its signal."""
+    if run.signal_under_way and asked_at > run.signalled_at:
+        run.signal_under_way, run.signalled_at = False, now
 
 
 def daemon_spoke(state: State, event: events.DaemonSpoke, _: Settings, now: float) -> None:

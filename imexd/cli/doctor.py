@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 import anyio
 
+from imexd import defaults
 from imexd import settings as imexd_settings
-from imexd.cli import defaults, driver, screen
+from imexd.cli import driver, screen
 from imexd.cli.checks import cluster, node
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
 from imexd.problem import ImexdError

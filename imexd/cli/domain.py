@@ -9,9 +9,9 @@ from typing import NamedTuple, cast
 
 import anyio
 
-from imexd import probe
+from imexd import defaults, probe
 from imexd import settings as imexd_settings
-from imexd.cli import defaults, domain_view, screen
+from imexd.cli import domain_view, screen
 from imexd.kube.api import Api, ApiError, path_of
 from imexd.nvidia import tools
 from imexd.nvidia.imex import links

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 
 from imexd import settings
-from imexd.cli.defaults import with_unit_defaults
+from imexd.defaults import with_unit_defaults
 from imexd.problem import ImexdError, SettingError, unexpected
 from imexd.slurm import hooks
 from imexd.slurm.controller import Controller

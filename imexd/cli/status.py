@@ -6,8 +6,8 @@ import datetime
 import time
 from collections.abc import Mapping
 
-from imexd import settings
-from imexd.cli import defaults, screen
+from imexd import defaults, settings
+from imexd.cli import screen
 from imexd.problem import ImexdError, Problem
 from imexd.records import Json
 from imexd.status import current

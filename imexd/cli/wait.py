@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from imexd import settings
-from imexd.cli.defaults import with_unit_defaults
+from imexd.defaults import with_unit_defaults
 from imexd.problem import ImexdError, SettingError
 from imexd.status import waiting
 from imexd.text import counted, decode, listed, one_line

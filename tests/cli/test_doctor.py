@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from imexd import files, settings
-from imexd.cli import defaults, doctor
+from imexd import defaults, files, settings
+from imexd.cli import doctor
 from imexd.cli.checks import devices, rivals
 
 

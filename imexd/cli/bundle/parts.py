@@ -9,9 +9,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import probe
+from imexd import defaults, probe
 from imexd import settings as imexd_settings
-from imexd.cli import defaults, driver
+from imexd.cli import driver
 from imexd.cli.bundle.gather import Gathering, Part, read_end
 from imexd.cli.bundle.secrets import Secrets
 from imexd.holder import wire

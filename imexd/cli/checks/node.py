@@ -8,7 +8,7 @@ from pathlib import Path
 from imexd import files, probe
 from imexd.cli.checks import devices, rivals
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
-from imexd.cli.defaults import in_pod
+from imexd.defaults import in_pod
 from imexd.holder.folder import READY_FILE
 from imexd.nvidia import calls, tools
 from imexd.nvidia.fabric.history import FabricHistory

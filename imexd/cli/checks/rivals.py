@@ -9,7 +9,7 @@ from pathlib import Path
 
 from imexd import files
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check
-from imexd.cli.defaults import in_pod
+from imexd.defaults import in_pod
 from imexd.nvidia import tools
 from imexd.nvidia.devices import machine_root
 from imexd.nvidia.imex import ports

@@ -1,4 +1,4 @@
-"""The settings that the systemd unit gets from its EnvironmentFile, for commands run beside it."""
+"""The settings that the systemd unit gets from its EnvironmentFile."""
 
 import os
 import re
@@ -7,6 +7,9 @@ from pathlib import Path
 
 from imexd import files
 from imexd.nvidia.devices import machine_root
+from imexd.problem import Problem
+from imexd.settings import is_setting
+from imexd.text import listed
 
 # Read as systemd does: no `export`, no comment after a value, and quotes only at a value's start.
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*+\""""
@@ -29,6 +32,18 @@ def with_unit_defaults(environ: Mapping[str, str]) -> Mapping[str, str]:
     """The process's own variables win. Raises if the file is there but cannot be read."""
     given = {name: value for name, value in assignments(environ).items() if is_variable(name)}
     return given | {name: value for name, value in environ.items() if value or name not in given}
+
+
+def unapplied(environ: Mapping[str, str]) -> list[Problem]:
+    """What the file has set since systemd started us. Names no values: this reaches HTTP."""
+    names = [
+        name
+        for name, value in assignments(environ).items()
+        if is_variable(name) and is_setting(name) and value.strip() != environ.get(name, "").strip()
+    ]
+    cause = f"imexd runs with another {listed(names)} than {path_of(environ)} now sets"
+    fix = "a reload is not enough; drain the node and run `systemctl restart imexd`, or undo it"
+    return [Problem("config-differs", cause, fix)] if names else []
 
 
 def is_variable(name: str) -> bool:

@@ -172,6 +172,10 @@ VARIABLES = {
 }
 
 
+def is_setting(name: str) -> bool:
+    return name in VARIABLES or name == "IMEX_CONFIG_OVERRIDES" or name.startswith(OVERRIDE_PREFIX)
+
+
 def load(environ: Mapping[str, str]) -> Settings:
     values: dict[str, Any] = {"peers": "pods" if environ.get("KUBERNETES_SERVICE_HOST") else "file"}
     for variable, spec in VARIABLES.items():

@@ -85,6 +85,9 @@ class Disk:
         paths = Path(STATE, "imex.cfg"), Path(STATE, "nodes.cfg")
         return Config(values, *paths, given_file, shared if self._pod.rack.under_driver else None)
 
+    def unapplied_settings(self):
+        return []
+
     def load_saved(self):
         return self.get(self._saved_path, Saved())
 

@@ -43,6 +43,18 @@ def test_pip_and_a_reload_upgrade_and_roll_back_under_the_same_imex(pair):
         assert [each.imex_state() for each in pair] == before
 
 
+def test_an_edit_of_the_units_settings_is_a_warning_until_it_is_undone(pair):
+    guest = pair[0]
+    before = guest.imex_state()
+    assert "config-differs" not in guest.run("imexd status --json")
+
+    guest.run("echo IMEXD_STOP_TIMEOUT=9 >>/etc/default/imexd")
+    eventually(lambda: "another IMEXD_STOP_TIMEOUT than" in guest.run("imexd status --json"))
+    guest.run("sed -i /IMEXD_STOP_TIMEOUT/d /etc/default/imexd")
+    eventually(lambda: "config-differs" not in guest.run("imexd status --json"))
+    assert guest.imex_state() == before
+
+
 def test_an_out_of_memory_kill_of_the_supervisor_does_not_stop_the_unit(pair):
     guest = pair[0]
     before, supervisor = guest.imex_state(), linked(guest)["supervisor"]["pid"]

@@ -142,6 +142,8 @@ class FileKeeper:
             self._check_running(running)
         if self._devices_at <= self._runtime.now():
             self._keep_devices()
+            with self._chore("settings"):
+                self._problems["settings"] = self._machine.unapplied_settings()
         self._reload_config(force=False)
         if (running, self._config) != self._compared:
             self._compared, self._problems["drift"] = (running, self._config), self._drift(running)

@@ -1,6 +1,7 @@
 """The node's disk, ports and devices, as the supervisor uses them. The simulation has its own."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -36,6 +37,13 @@ class Machine:
 
     def load_config(self) -> config.Config:
         return config.load(self._settings)
+
+    def unapplied_settings(self) -> list[Problem]:
+        if "INVOCATION_ID" not in os.environ:  # only systemd gives us that file's variables
+            return []
+        from imexd import defaults
+
+        return defaults.unapplied(os.environ)
 
     def load_saved(self) -> saved.Saved:
         return saved.load(saved.path_for(self._settings))

@@ -6,6 +6,7 @@ is a machine so starved that the rack cannot heal in four minutes, or a supervis
 """
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -28,6 +29,7 @@ from tests.support.cluster import Cluster
 from tests.support.nodes import Fleet, is_linked
 from tests.support.proxy import FaultProxy
 from tests.support.rack import PodRack, agree, slots_of
+from tests.support.tools import ROOT
 from tests.support.waiting import stat_fields
 
 # A daemon that keeps failing is rightly given up on, so each gets time to count as stable.
@@ -239,6 +241,7 @@ def main():
     options = parser.parse_args()
     if options.minutes > LONGEST_MINUTES:
         parser.error(f"--minutes is at most {LONGEST_MINUTES}, since the nodes' token expires")
+    compileall.compile_dir(ROOT / "imexd", quiet=1)  # as in the image
     enter_own_mounts()
     with contextlib.ExitStack() as stack:
         folder = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -46,12 +46,12 @@ def test_pip_and_a_reload_upgrade_and_roll_back_under_the_same_imex(pair):
 def test_an_edit_of_the_units_settings_is_a_warning_until_it_is_undone(pair):
     guest = pair[0]
     before = guest.imex_state()
-    assert "config-differs" not in guest.run("imexd status --json")
+    assert guest.status()["warnings"] == []
 
     guest.run("echo IMEXD_STOP_TIMEOUT=9 >>/etc/default/imexd")
-    eventually(lambda: "another IMEXD_STOP_TIMEOUT than" in guest.run("imexd status --json"))
+    eventually(lambda: "another IMEXD_STOP_TIMEOUT than" in str(guest.status()["warnings"]))
     guest.run("sed -i /IMEXD_STOP_TIMEOUT/d /etc/default/imexd")
-    eventually(lambda: "config-differs" not in guest.run("imexd status --json"))
+    eventually(lambda: guest.status()["warnings"] == [])
     assert guest.imex_state() == before
 
 

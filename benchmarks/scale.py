@@ -121,7 +121,7 @@ def domain_seconds(rack):
             command, env=environment, capture_output=True, text=True
         ).stdout.splitlines()
         times.append(time.monotonic() - began)
-        assert lines[0] == "2304 of 2304 nodes ready, 1 problem", lines[0]
+        assert lines[0] == "2303 of 2304 nodes can run a job, 1 problem", lines[0]
         assert lines[1].startswith("* rack77-tray5 has no link"), lines[1]
     return median(times)
 

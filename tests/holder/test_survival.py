@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from imexd import probe
+from imexd.sim.knobs import read
 from imexd.sim.node import IMEXD
 from tests.support.nodes import is_linked, start_ready, tuned
 from tests.support.tools import ROOT
@@ -31,7 +32,7 @@ def supervisor_pid(node):
     holder = node.process.pid
     children = Path(f"/proc/{holder}/task/{holder}/children").read_text().split()
     for pid in filter(is_alive, children):
-        if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"\0run\0"):
+        if read(f"/proc/{pid}/cmdline").endswith("\0run\0"):
             return int(pid)
     return None
 

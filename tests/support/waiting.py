@@ -11,6 +11,7 @@ from imexd.sim.node import wait_for
 
 # Generous, since several tests share two cores. Speed is the benchmarks' business.
 PATIENCE = 60
+_THREAD_COUNT = 17  # among stat_fields
 
 
 def until(condition, within=PATIENCE):
@@ -59,5 +60,6 @@ def stat_fields(pid):
 
 
 def is_alive(pid):
+    """A main thread is a zombie before the last one has ended, and closed the process's files."""
     fields = stat_fields(pid)
-    return bool(fields) and fields[0] != "Z"
+    return bool(fields) and (fields[0] != "Z" or int(fields[_THREAD_COUNT]) > 1)

@@ -214,9 +214,7 @@ def misspelt(environ: Mapping[str, str]) -> list[Problem]:
     """Only near misses count: a Service named imexd gives pods IMEXD_ variables of its own."""
     problems = []
     for name in environ:
-        if name.startswith("IMEXD_") and not name.startswith(OVERRIDE_PREFIX):
-            if name in VARIABLES:
-                continue
+        if name.startswith("IMEXD_") and not is_setting(name):
             import difflib
 
             if close := difflib.get_close_matches(name, VARIABLES, 1, 0.85):

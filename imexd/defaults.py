@@ -41,9 +41,11 @@ def unapplied(environ: Mapping[str, str]) -> list[Problem]:
         for name, value in assignments(environ).items()
         if is_variable(name) and is_setting(name) and value.strip() != environ.get(name, "").strip()
     ]
+    if not names:
+        return []
     cause = f"imexd runs with another {listed(names)} than {path_of(environ)} now sets"
     fix = "a reload is not enough; drain the node and run `systemctl restart imexd`, or undo it"
-    return [Problem("config-differs", cause, fix)] if names else []
+    return [Problem("config-differs", cause, fix)]
 
 
 def is_variable(name: str) -> bool:

@@ -20,16 +20,20 @@ def pod(logged, tmp_path):
     return rack.pods()[0]
 
 
+def sleep_through_the_end_of_imex(pod):
+    pod.supervisor.frozen = True
+    pod.rack.clock.run(2)
+    assert not pod.imex
+    pod.supervisor.thaw()
+
+
 def test_a_kill_is_logged_though_imex_is_gone_when_the_supervisor_hears_of_it(pod, logged):
-    clock, supervisor = pod.rack.clock, pod.supervisor
+    clock = pod.rack.clock
     pod.imex.hang()
     pod.terminate()
     clock.run(pod.settings.stop_timeout - 1)
-    supervisor.frozen = True
-    clock.run(2)
-    assert not pod.imex
 
-    supervisor.thaw()
+    sleep_through_the_end_of_imex(pod)
     clock.run(1)
     assert logged().count("nvidia-imex did not stop in time and was killed") == 1
 
@@ -40,10 +44,7 @@ def test_a_start_is_logged_though_imex_is_gone_when_the_supervisor_hears_of_it(p
     pod.imex.end(1)
     while supervisor.core.state.last_run == 1:
         clock.run(0.0005)
-    supervisor.frozen = True
-    clock.run(2)
-    assert not pod.imex
 
-    supervisor.thaw()
+    sleep_through_the_end_of_imex(pod)
     clock.run(0.1)
     assert logged().count("nvidia-imex started") == 2

@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests mostly wait, so they run on more workers than there are cores.
 WORKERS ?= 6
 
-.PHONY: dry-run test lint image-test test-vm simulate soak bench mutants picture lock
+.PHONY: dry-run test lint image-test test-vm test-imex packages simulate soak bench mutants picture lock
 
 dry-run: .venv/.runtime
 	$(BIN)/imexd dry-run $(ARGS)
@@ -22,6 +22,12 @@ image-test: .venv/.dev
 
 test-vm: .venv/.dev
 	$(BIN)/pytest tests/vm -m vm $(ARGS)
+
+test-imex: .venv/.dev
+	$(BIN)/python -m tests.imex "$(IMEX)" $(ARGS)
+
+packages: .venv/.dev
+	$(BIN)/python manifests/packages/build.py $(ARGS)
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation $(ARGS)

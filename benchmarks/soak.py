@@ -22,7 +22,7 @@ from pathlib import Path
 from benchmarks import meters
 from benchmarks.faults import FABRIC_INTERVAL, GARBAGE_ADDRESS, HANG_TIMEOUT, Faults
 from benchmarks.growth import Growth
-from imexd import probe
+from imexd.holder import probe
 from imexd.sim.knobs import read
 from imexd.sim.node import wait_for
 from tests.support.cluster import Cluster

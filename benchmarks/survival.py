@@ -6,7 +6,7 @@ import signal
 import time
 
 from benchmarks.meters import supervisor_pid, wait
-from imexd import probe
+from imexd.holder import probe
 from imexd.sim.node import wait_for
 
 

@@ -8,7 +8,7 @@ def imexd() -> None:
     arguments = sys.argv[1:]
     command = arguments[0] if arguments else ""
     if command == "probe":
-        from imexd import probe
+        from imexd.holder import probe
 
         if len(arguments) == 1:
             probe.answer("readiness")
@@ -23,7 +23,7 @@ def compute_domain_daemon() -> None:
     arguments = sys.argv[1:]
     words = arguments[2:] if arguments[:1] == ["-v"] else arguments
     if words in (["check"], ["check", "--imex-peers"]):
-        from imexd import probe
+        from imexd.holder import probe
 
         probe.answer(probe.CHECKS[len(words) - 1])
     elif "run" in words:

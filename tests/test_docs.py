@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from imexd import settings
 from imexd.cli.main import COMMANDS, build_parser
+from imexd.common import settings
 from imexd.nvidia.imex.links import Link
 from imexd.report import http, metrics
 from imexd.sim.catalogue import SCENARIOS

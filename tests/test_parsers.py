@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imexd import settings as imexd_settings
+from imexd.common import settings as imexd_settings
+from imexd.common.problem import ImexdError
 from imexd.nvidia.fabric.verdict import judge
 from imexd.nvidia.imex import config, ctl, failures, hosts, links
 from imexd.nvidia.imex.log import DaemonLog, last_errors
@@ -17,7 +18,6 @@ from imexd.peers import saved
 from imexd.peers.driver import rows
 from imexd.peers.file import nodes_file as given_nodes
 from imexd.peers.pods import objects
-from imexd.problem import ImexdError
 from imexd.report import domain
 from imexd.sim.nvidia_smi import report
 

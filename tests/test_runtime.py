@@ -1,8 +1,8 @@
 import queue
 import random
 
-from imexd import runtime
-from imexd.runtime import Backoff, Runtime
+from imexd.common import runtime
+from imexd.common.runtime import Backoff, Runtime
 
 
 def test_retries_grow_to_30_s_and_are_spread_out():

@@ -1,7 +1,7 @@
 import pytest
 
-from imexd import settings
-from imexd.problem import SettingError
+from imexd.common import settings
+from imexd.common.problem import SettingError
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 
 import anyio
 
-from imexd import defaults
-from imexd import settings as imexd_settings
 from imexd.cli import driver, screen
 from imexd.cli.checks import cluster, node
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
-from imexd.problem import ImexdError
-from imexd.text import listed, one_line
+from imexd.cli.options import add_json
+from imexd.common import settings as imexd_settings
+from imexd.common.problem import ImexdError
+from imexd.common.text import listed, one_line
+from imexd.host import defaults
 
 _TONES = {PASS: "good", WARN: "warn", FAIL: "bad"}
 
@@ -29,6 +30,10 @@ def _as_the_unit(environ: Mapping[str, str]) -> tuple[Mapping[str, str], list[Ch
     else:
         check = Check("unit settings", PASS, f"read from {path}")
     return merged, [check] if names else []
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_json(parser)
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:

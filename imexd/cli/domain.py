@@ -9,20 +9,22 @@ from typing import NamedTuple, cast
 
 import anyio
 
-from imexd import defaults, probe
-from imexd import settings as imexd_settings
 from imexd.cli import domain_view, screen
+from imexd.cli.options import add_json, duration
+from imexd.common import settings as imexd_settings
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import Json, field, versioned
+from imexd.common.settings import Settings
+from imexd.holder import probe
+from imexd.host import defaults
 from imexd.kube.api import Api, ApiError, path_of
 from imexd.nvidia import tools
 from imexd.nvidia.imex import links
 from imexd.peers.model import GIVEN
-from imexd.problem import ImexdError, Problem
 from imexd.process.children import open_children
-from imexd.records import Json, field, versioned
 from imexd.report import domain
 from imexd.report.domain import absences, matrix, timeline
 from imexd.report.domain.nodes import NodeState, Place
-from imexd.settings import Settings
 from imexd.status import digest
 from imexd.status.model import FORMAT, Incident, Status
 
@@ -144,6 +146,15 @@ def _timeline(gathered: Gathered, since: float) -> Json:
             n for n, at in gathered.whole_since.items() if at > max(since, 0)
         ),
     }
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", "--namespace", help="look only here (default: all that you may see)")
+    add("--context", help="the kubeconfig context to use")
+    add("--strict", action="store_true", help="exit 1 on any problem")
+    add("--since", type=duration, metavar="DURATION", help="list the incidents of that time")
+    add_json(parser)
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from imexd.cli import screen
-from imexd.records import Json
-from imexd.text import counted, listed
+from imexd.common.records import Json
+from imexd.common.text import counted, listed
 
 # Link -> its mark on a terminal, its mark in a pipe, and its colour.
 _MARKS = {

@@ -6,9 +6,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import probe, settings
 from imexd.cli.run import supervise
-from imexd.problem import ImexdError, SettingError
+from imexd.common import settings
+from imexd.common.problem import ImexdError, SettingError
+from imexd.holder import probe
 
 TEMPLATE = "/imexd/imexd.cfg.tmpl"
 _DEBUG_VERBOSITY = 6  # the driver's default is 4

@@ -8,18 +8,31 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import probe, settings
 from imexd.cli import domain_view, screen
 from imexd.cli.fabric import read_capture
-from imexd.problem import ImexdError, SettingError
-from imexd.records import Json, field
+from imexd.cli.options import add_json
+from imexd.common import settings
+from imexd.common.problem import ImexdError, SettingError
+from imexd.common.records import Json, field
+from imexd.common.text import counted, listed
+from imexd.holder import probe
 from imexd.sim import scenarios
+from imexd.sim.catalogue import SCENARIOS
 from imexd.sim.knobs import read
 from imexd.sim.node import SimulatedNode
 from imexd.sim.rack import MOST_NODES, Rack
-from imexd.text import counted, listed
 
 _PASSED_ON = ("IMEXD_ADDRESSING", "IMEXD_READY_WHEN", "IMEXD_EXPECT_FABRIC")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--nodes", type=int, default=4, metavar="N", help="nodes in the rack (default: 4)")
+    add("--smi-output", metavar="FILE", help="replay this nvidia-smi capture on every node")
+    add("--scenario", choices=SCENARIOS, metavar="NAME", help="play one of the faults below")
+    add_json(parser)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = "scenarios:\n" + "\n".join(f"  {n:14}{t}" for n, t in SCENARIOS.items())
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:

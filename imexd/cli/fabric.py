@@ -8,18 +8,18 @@ from pathlib import Path
 
 import anyio
 
-from imexd import files
-from imexd import settings as imexd_settings
 from imexd.cli import screen
+from imexd.cli.options import add_json
+from imexd.common import files
+from imexd.common import settings as imexd_settings
+from imexd.common.problem import ImexdError
+from imexd.common.records import Json
+from imexd.common.settings import Settings
+from imexd.common.text import listed
 from imexd.nvidia import calls
 from imexd.nvidia.fabric import pasted, verdict
-from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Reading, Verdict
-from imexd.problem import ImexdError
 from imexd.process.children import open_children
-from imexd.records import Json
-from imexd.settings import Settings
-from imexd.text import listed
 
 
 def read_capture(source: str) -> bytes:
@@ -69,10 +69,17 @@ def _show_hosts(hosts: dict[str, Reading]) -> None:
     print(screen.table(rows, ["HOST", "VERDICT", "GPUS", "CLIQUE"]))
 
 
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--from", dest="source", metavar="FILE", help="saved text, XML or CSV; - for stdin"
+    )
+    add_json(parser)
+
+
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
     settings = imexd_settings.load(environ)
     hosts = {
-        host: FabricHistory(settings.expect_fabric).after(reading).reading
+        host: verdict.as_expected(reading, settings.expect_fabric)
         for host, reading in _read(options.source, settings).items()
     }
     reading = pasted.overall(hosts)

@@ -3,11 +3,15 @@
 import argparse
 from collections.abc import Mapping
 
-from imexd import settings as imexd_settings
+from imexd.common import settings as imexd_settings
+from imexd.common.problem import ImexdError
+from imexd.common.settings import Settings
 from imexd.holder import wire
 from imexd.holder.loop import Loop
-from imexd.problem import ImexdError
-from imexd.settings import Settings
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """It has only the settings."""
 
 
 def main(_: argparse.Namespace, environ: Mapping[str, str]) -> int:

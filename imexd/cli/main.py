@@ -6,11 +6,10 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping
+from types import ModuleType
 
-from imexd import probe, settings
-from imexd.problem import ImexdError
-from imexd.sim.catalogue import SCENARIOS
+from imexd.common import settings
+from imexd.common.problem import ImexdError
 from imexd.version import VERSION
 
 COMMANDS = {
@@ -18,10 +17,13 @@ COMMANDS = {
     "hold": "keep nvidia-imex alive for a supervisor in another container",
     "probe": "answer a readiness, startup or liveness probe",
     "wait": "wait until this node is ready and linked to the nodes of a job",
+    "verify": "share GPU memory between a job's nodes, from inside the job",
+    "observe": "watch an IMEX that something else runs, and change nothing",
     "fabric": "give the verdict on this node's GPUs, or on saved nvidia-smi output",
     "dry-run": "run real supervisors on a simulated rack; needs no GPU, cluster or root",
     "status": "show this node: phase, slot, daemon, peers and links",
     "domain": "show every node of the cluster, and what is wrong",
+    "upgrade": "replace the supervisors of running pods, in waves",
     "doctor": "check everything that `run` needs, and change nothing",
     "bundle": "write one .tar.gz with what a ticket needs",
     "slurm": "be Slurm's Prolog or Epilog",
@@ -31,6 +33,8 @@ _RELEVANT = {
     "hold": ("IMEXD_STATE_DIR", "IMEXD_HOLDER"),
     "probe": ("IMEXD_STATE_DIR",),
     "wait": ("IMEXD_STATE_DIR",),
+    "verify": (),
+    "upgrade": (),
     "status": ("IMEXD_STATE_DIR",),
     "bundle": ("IMEXD_STATE_DIR",),
     "slurm": ("IMEXD_STATE_DIR", "IMEXD_NODES_FILE"),
@@ -60,40 +64,9 @@ def _add_settings(command: str, parser: argparse.ArgumentParser) -> None:
     group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=about)
 
 
-def _duration(text: str) -> float:
-    try:
-        return settings.duration(text.strip())
-    except ValueError as wanted:
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None
-
-
-def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    if command == "probe":
-        add("kind", nargs="?", choices=probe.KINDS, default="readiness")
-    elif command == "wait":
-        add("--nodes", action="append", metavar="A,B", help="names or addresses (default: all)")
-        add("--timeout", type=_duration, default=120, metavar="DURATION", help="default: 120")
-        add("--url", help="ask a node's HTTP port, such as http://10.0.0.1:9410")
-    elif command == "slurm":
-        add("hook", choices=("prolog", "epilog"))
-    elif command == "bundle":
-        add("target", metavar="FILE", help="where to write it; - for stdout")
-    elif command == "fabric":
-        add("--from", dest="source", metavar="FILE", help="saved text, XML or CSV; - for stdin")
-    elif command == "domain":
-        add("-n", "--namespace", help="look only here (default: all that you may see)")
-        add("--context", help="the kubeconfig context to use")
-        add("--strict", action="store_true", help="exit 1 on any problem")
-        add("--since", type=_duration, metavar="DURATION", help="list the incidents of that time")
-    elif command == "dry-run":
-        add("--nodes", type=int, default=4, metavar="N", help="nodes in the rack (default: 4)")
-        add("--smi-output", metavar="FILE", help="replay this nvidia-smi capture on every node")
-        add("--scenario", choices=SCENARIOS, metavar="NAME", help="play one of the faults below")
-        parser.formatter_class = argparse.RawDescriptionHelpFormatter
-        parser.epilog = "scenarios:\n" + "\n".join(f"  {n:14}{t}" for n, t in SCENARIOS.items())
-    if command not in ("run", "hold", "probe", "bundle", "slurm"):
-        add("--json", action="store_true", help="print JSON")
+def _module_of(command: str) -> ModuleType:
+    """Each has `add_options(parser)` and `main(options, environ)`."""
+    return importlib.import_module(f"imexd.cli.{command.replace('-', '_')}")
 
 
 def build_parser(only: str | None = None) -> argparse.ArgumentParser:
@@ -105,28 +78,25 @@ def build_parser(only: str | None = None) -> argparse.ArgumentParser:
             subparser = commands.add_parser(
                 command, help=about, description=about, allow_abbrev=False
             )
-            _add_options(command, subparser)
+            if only in (None, command):
+                _module_of(command).add_options(subparser)
             _add_settings(command, subparser)
     return parser
 
 
 def main(arguments: list[str]) -> int:
-    options = build_parser(next(iter(arguments), None)).parse_args(arguments)
+    options = build_parser(next(iter(arguments), "")).parse_args(arguments)
     flags = {name: value for name, value in vars(options).items() if name.startswith("IMEXD_")}
     environ = {**os.environ, **{name: value for name, value in flags.items() if value is not None}}
     for override in options.set:
         key, equals, value = override.partition("=")
         if not equals:
-            build_parser().error(f"--set {override}: write it as KEY=VALUE")
+            build_parser("").error(f"--set {override}: write it as KEY=VALUE")
         environ[settings.OVERRIDE_PREFIX + key.strip()] = value
-    if options.command == "probe":
-        probe.answer(options.kind, environ.get("IMEXD_STATE_DIR", ""))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # outside text may not fit the locale
-    module = importlib.import_module(f"imexd.cli.{options.command.replace('-', '_')}")
-    command: Callable[[argparse.Namespace, Mapping[str, str]], int] = module.main
     try:
-        status = command(options, environ)
+        status: int = _module_of(options.command).main(options, environ)
         sys.stdout.flush()
     except ImexdError as error:
         print(f"imexd: {error}", file=sys.stderr)

@@ -8,15 +8,19 @@ import signal
 import sys
 from collections.abc import Callable, Mapping
 
-from imexd import settings as imexd_settings
+from imexd.common import settings as imexd_settings
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.settings import Settings
 from imexd.holder import wire
 from imexd.nvidia import tools
 from imexd.nvidia.imex import config as imex_config
-from imexd.problem import ImexdError, Problem
 from imexd.process.spawn import Child
 from imexd.report import logs
-from imexd.settings import Settings
 from imexd.supervisor.effects.holder import HolderLink
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """It has only the settings."""
 
 
 def main(_: argparse.Namespace, environ: Mapping[str, str]) -> int:

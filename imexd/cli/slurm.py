@@ -7,13 +7,13 @@ import sys
 import time
 from collections.abc import Mapping
 
-from imexd import settings
-from imexd.defaults import with_unit_defaults
-from imexd.problem import ImexdError, SettingError, unexpected
+from imexd.common import settings
+from imexd.common.problem import ImexdError, SettingError, unexpected
+from imexd.common.text import one_line
+from imexd.host.defaults import with_unit_defaults
 from imexd.slurm import hooks
 from imexd.slurm.controller import Controller
 from imexd.slurm.node import Node
-from imexd.text import one_line
 
 _EPILOG_PATIENCE = 15
 _NODE_SETTINGS = "STATE_DIR", "DRIVER_ROOT", "STOP_TIMEOUT"
@@ -69,6 +69,10 @@ def _run(hook: str, environ: Mapping[str, str]) -> None:
             reason = one_line(f"Reason=imexd: [{error.problem.code}] {error.problem.cause}")
             slurm.order("scontrol", "update", f"NodeName={allocation.own}", "State=DRAIN", reason)
         raise
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("hook", choices=("prolog", "epilog"))
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:

@@ -6,13 +6,15 @@ import datetime
 import time
 from collections.abc import Mapping
 
-from imexd import defaults, settings
 from imexd.cli import screen
-from imexd.problem import ImexdError, Problem
-from imexd.records import Json
+from imexd.cli.options import add_json
+from imexd.common import settings
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import Json
+from imexd.common.text import counted
+from imexd.host import defaults
 from imexd.status import current
 from imexd.status.model import DaemonStatus, PeerStatus, Status
-from imexd.text import counted
 
 _INCIDENTS_SHOWN = 5
 
@@ -59,6 +61,10 @@ def _peer_row(peer: PeerStatus) -> list[object]:
     word = f" ({peer['link_word']})" if tone == "bad" and peer["link_word"] else ""
     link = screen.paint(peer["link"], tone) + word
     return [peer["slot"], peer["node"], peer["address"], link, peer["version"]]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_json(parser)
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:

@@ -10,11 +10,12 @@ from collections import deque
 from collections.abc import Mapping
 from functools import partial
 
-from imexd import settings
-from imexd.defaults import with_unit_defaults
-from imexd.problem import ImexdError, SettingError
+from imexd.cli.options import add_json, duration
+from imexd.common import settings
+from imexd.common.problem import ImexdError, SettingError
+from imexd.common.text import counted, decode, listed, one_line
+from imexd.host.defaults import with_unit_defaults
 from imexd.status import waiting
-from imexd.text import counted, decode, listed, one_line
 
 _URL = re.compile(
     r"(?:(?P<scheme>https?)://)?"
@@ -59,6 +60,14 @@ def _whom_to_ask(url: str | None, environ: Mapping[str, str]) -> waiting.Ask:
         environ = with_unit_defaults(environ)
     folder = {"IMEXD_STATE_DIR": environ.get("IMEXD_STATE_DIR", "")}
     return waiting.local(settings.load(folder).state_dir)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--nodes", action="append", metavar="A,B", help="names or addresses (default: all)")
+    add("--timeout", type=duration, default=120, metavar="DURATION", help="default: 120")
+    add("--url", help="ask a node's HTTP port, such as http://10.0.0.1:9410")
+    add_json(parser)
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:

@@ -9,9 +9,9 @@ from urllib.parse import quote, urlencode
 
 import urllib3
 
+from imexd.common.problem import ImexdError
+from imexd.common.records import Json, field
 from imexd.kube import credentials
-from imexd.problem import ImexdError
-from imexd.records import Json, field
 
 CONNECT_TIMEOUT, READ_TIMEOUT = 5, 15
 

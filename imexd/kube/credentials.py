@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import urllib3
 
-from imexd.records import field
+from imexd.common.records import field
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _CONNECTIONS = 4

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
+from imexd.common.problem import Problem
+from imexd.common.records import Json, field
+from imexd.common.runtime import Backoff, Runtime
 from imexd.kube.api import Api, ApiError, Watch
-from imexd.problem import Problem
-from imexd.records import Json, field
-from imexd.runtime import Backoff, Runtime
 
 T = TypeVar("T")
 

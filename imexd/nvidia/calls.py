@@ -2,16 +2,16 @@
 
 import anyio
 
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.settings import Settings
+from imexd.common.text import decode
 from imexd.nvidia.fabric import smi
 from imexd.nvidia.fabric.verdict import OUTPUT_LIMIT, Reading, failed, given
 from imexd.nvidia.imex import links, version
 from imexd.nvidia.imex.links import LinkReadings
 from imexd.nvidia.tools import CTL, IMEX, SMI, SMI_QUERY, command
-from imexd.problem import ImexdError, Problem
 from imexd.process.children import Children
 from imexd.process.spawn import Child, Command
-from imexd.settings import Settings
-from imexd.text import decode
 
 _PARSED_AT_ONCE = 2**18  # a larger matrix would hold up the event loop
 

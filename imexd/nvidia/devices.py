@@ -8,10 +8,10 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.settings import Settings
+from imexd.common.text import listed
 from imexd.nvidia import tools
-from imexd.problem import ImexdError, Problem
-from imexd.settings import Settings
-from imexd.text import listed
 
 MANAGEMENT = "fabric-imex-mgmt"
 CAPABILITY = f"proc/driver/nvidia/capabilities/{MANAGEMENT}"

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from imexd.problem import ImexdError
+from imexd.common.problem import ImexdError
 from imexd.process.spawn import Command
 
 SMI, IMEX, CTL = "nvidia-smi", "nvidia-imex", "nvidia-imex-ctl"

@@ -5,15 +5,15 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+from imexd.common.pacing import TokenBucket
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.runtime import Backoff, Runtime
+from imexd.common.settings import USUAL_SLOTS, Settings
 from imexd.kube.api import Api, ApiError
-from imexd.pacing import TokenBucket
 from imexd.peers.membership import Membership, Step
 from imexd.peers.model import Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.saved import Saved, pod_identity
-from imexd.problem import ImexdError, Problem
-from imexd.runtime import Backoff, Runtime
-from imexd.settings import USUAL_SLOTS, Settings
 
 # After a conflict the watch normally brings the winning write within this time, at no cost.
 _CATCH_UP_AFTER = 1.0
@@ -60,6 +60,9 @@ class ClusterPeers:
     def join(self, candidate: Candidate) -> None:
         self._candidate = candidate
         self._worker.start()
+
+    def keep(self, running: Roster | None) -> None:
+        """The last view's roster stands in for it."""
 
     def set_serving(self, serving: bool) -> None:
         if serving != self._serving:

@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from imexd.problem import Problem
+from imexd.common.problem import Problem
 
 CLIQUE_LABEL = "resource.nvidia.com/computeDomain.cliqueID"
 # Where unused slots point. A name without an address would be asked of cluster DNS without end,
@@ -62,6 +62,14 @@ def digest_of(nodes: tuple[str, ...]) -> str:
     return f"{zlib.crc32(' '.join(nodes).encode()):08x}"
 
 
+class Rival(NamedTuple):
+    """Another node that claims the slot in which this node's IMEX runs."""
+
+    node: str
+    since: float  # from when it says that it has had the slot, on the wall clock
+    answered: bool  # it renewed its claim after seeing ours, so it is no leftover of a backup
+
+
 class View(NamedTuple):
     """With no roster IMEX must not run, and `wait` says why. Trouble never takes one away."""
 
@@ -71,6 +79,9 @@ class View(NamedTuple):
     given_signature: str = ""  # of the given nodes file, as last read
     stale: bool = False  # the roster is good only for the IMEX that runs; `wait` says why
     absent: tuple[Member, ...] = ()  # nodes that a slot is kept for, and that have no pod here
+    rival: Rival | None = None
+    outvoted: Problem | None = None  # most members have other terms, and our IMEX has never served
+    listed_at: float | None = None  # when the members were last listed anew, on Runtime.now()
 
 
 class Candidate(NamedTuple):
@@ -90,6 +101,9 @@ class PeerSource(Protocol):
 
     def join(self, candidate: Candidate) -> None:
         """Enter a clique, and leave any other."""
+
+    def keep(self, running: Roster | None) -> None:
+        """What IMEX runs with, or None. The source gives up that slot only once told None."""
 
     def set_serving(self, serving: bool) -> None:
         """Whether peers may count on this node's IMEX. Until told, a source changes nothing."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from imexd.common.problem import ImexdError
+from imexd.common.records import Json, field
+from imexd.common.settings import Settings
 from imexd.kube.api import Api, ApiError, path_of
 from imexd.kube.mirror import version_of
 from imexd.peers.model import CLIQUE_LABEL
-from imexd.problem import ImexdError
-from imexd.records import Json, field
-from imexd.settings import Settings
 
 
 class OwnPod:

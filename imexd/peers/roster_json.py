@@ -2,9 +2,9 @@
 
 import re
 
+from imexd.common.records import Json, field
+from imexd.common.text import one_line
 from imexd.peers.model import GIVEN, IPS, NAMES, Member, Roster, clean_address
-from imexd.records import Json, field
-from imexd.text import one_line
 
 
 def roster_to_json(roster: Roster) -> Json:

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from imexd import files
+from imexd.common import files
+from imexd.common.problem import ImexdError
+from imexd.common.records import Json, field, versioned
+from imexd.common.settings import Settings
 from imexd.peers.model import GIVEN, Roster
 from imexd.peers.roster_json import roster_from_json, roster_to_json
-from imexd.problem import ImexdError
-from imexd.records import Json, field, versioned
-from imexd.settings import Settings
 
 FORMAT = 1
 

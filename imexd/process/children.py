@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import anyio
 
-from imexd.files import MIB
-from imexd.problem import ImexdError
+from imexd.common.files import MIB
+from imexd.common.problem import ImexdError
 from imexd.process.spawn import Child, Command
 
 # A call on a sick GPU can survive SIGKILL. With this many stuck, no more are made.

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from imexd.common.problem import ImexdError
 from imexd.holder.system import Group
-from imexd.problem import ImexdError
 
 CANNOT_EXECUTE_FIX = "check that it is executable, built for this CPU, and that the image has glibc"
 

@@ -9,13 +9,13 @@ import math
 import threading
 from collections.abc import Callable
 
+from imexd.common.pacing import TokenBucket
+from imexd.common.problem import Problem
+from imexd.common.records import Json, compact, field, versioned
+from imexd.common.runtime import Backoff, Runtime
 from imexd.kube.api import ApiError
-from imexd.pacing import TokenBucket
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import FORMAT, STATUS_ANNOTATION, annotation
-from imexd.problem import Problem
-from imexd.records import Json, compact, field, versioned
-from imexd.runtime import Backoff, Runtime
 from imexd.status.published import PASSENGER
 
 # A report waits until it has stopped changing, but not for ever.

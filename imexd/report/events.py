@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from imexd.common.pacing import TokenBucket
+from imexd.common.problem import Problem
+from imexd.common.records import Json
+from imexd.common.runtime import Runtime
 from imexd.kube.api import Api, ApiError, path_of
-from imexd.pacing import TokenBucket
 from imexd.peers.own_pod import OwnPod
-from imexd.problem import Problem
-from imexd.records import Json
-from imexd.runtime import Runtime
 
 BURST, PER_SECOND = 5, 1 / 60
 _REST_AFTER_REFUSAL = 3600

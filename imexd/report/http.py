@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Mapping
 import anyio.abc
 import h11
 
-from imexd import probe
-from imexd.problem import ImexdError
+from imexd.common.problem import ImexdError
+from imexd.holder import probe
 from imexd.report import clients, metrics
 from imexd.status import gate
 from imexd.status.model import Verdicts, summary

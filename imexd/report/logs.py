@@ -10,7 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
-from imexd.settings import Settings
+from imexd.common.settings import Settings
 
 BACKLOG = 4096  # lines
 LOG_FILE, _COPY_SIZE = "imexd.log", 128 * 1024

@@ -4,13 +4,13 @@ import contextlib
 import math
 from collections.abc import Callable
 
+from imexd.common.pacing import TokenBucket
+from imexd.common.problem import Problem
+from imexd.common.records import Json, field
+from imexd.common.runtime import Backoff, Runtime
 from imexd.kube.api import Api, ApiError, path_of
 from imexd.kube.mirror import Mirror, named
-from imexd.pacing import TokenBucket
 from imexd.peers.own_pod import OwnPod
-from imexd.problem import Problem
-from imexd.records import Json, field
-from imexd.runtime import Backoff, Runtime
 
 READY_LABEL = "imexd/ready"
 # Only setting it is rationed, which also bounds a fight with whoever keeps taking it off.

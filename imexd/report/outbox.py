@@ -4,14 +4,14 @@ import functools
 import threading
 from collections.abc import Callable
 
+from imexd.common.problem import Problem
+from imexd.common.records import Json
+from imexd.common.runtime import Runtime
 from imexd.kube.api import Api
 from imexd.peers.own_pod import OwnPod
-from imexd.problem import Problem
-from imexd.records import Json
 from imexd.report.annotation import StatusAnnotation
 from imexd.report.events import Events
 from imexd.report.node_label import NodeLabel
-from imexd.runtime import Runtime
 
 
 class Outbox:

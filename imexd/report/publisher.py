@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from imexd.problem import Problem
-from imexd.records import Json
+from imexd.common.problem import Problem
+from imexd.common.records import Json
 
 
 class Publisher(Protocol):

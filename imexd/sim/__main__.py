@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from imexd.problem import ImexdError
+from imexd.common.problem import ImexdError
 from imexd.sim.machine import Machine
 
 if len(sys.argv) < 2 or sys.argv[1].startswith("-"):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from imexd import files
+from imexd.common import files
 from imexd.nvidia import tools
 from imexd.sim.knobs import CAPABILITY, DEFAULTS, KERNEL, read
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from imexd import probe
-from imexd.records import Json
+from imexd.common.records import Json
+from imexd.holder import probe
 from imexd.sim.knobs import read, read_hosts
 from imexd.sim.machine import Machine
 from imexd.status.current import read_status

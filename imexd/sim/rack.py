@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from imexd.problem import ImexdError
-from imexd.records import Json, field
+from imexd.common.problem import ImexdError
+from imexd.common.records import Json, field
+from imexd.common.settings import Settings
 from imexd.report import domain
-from imexd.settings import Settings
 from imexd.sim.apiserver import EmbeddedApi
 from imexd.sim.node import SimulatedNode, wait_for
 

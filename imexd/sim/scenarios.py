@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable
 
-from imexd.records import field
+from imexd.common.records import field
 from imexd.sim.node import SimulatedNode
 from imexd.sim.rack import Rack
 

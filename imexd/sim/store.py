@@ -4,7 +4,7 @@ import threading
 import time
 import uuid
 
-from imexd.records import Json, field
+from imexd.common.records import Json, field
 
 
 def merge(target: object, patch: object) -> object:

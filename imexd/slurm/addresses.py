@@ -4,10 +4,10 @@ import contextlib
 import socket
 from collections.abc import Mapping
 
+from imexd.common.problem import ImexdError
+from imexd.common.text import listed
 from imexd.peers.model import clean_address, is_loopback
-from imexd.problem import ImexdError
 from imexd.status.waiting import resolve
-from imexd.text import listed
 
 
 def of_nodes(hosts: Mapping[str, str], own: str) -> dict[str, str]:

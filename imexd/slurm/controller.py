@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from imexd.problem import ImexdError
-from imexd.text import decode, one_line
+from imexd.common.problem import ImexdError
+from imexd.common.text import decode, one_line
 
 # A hook gets no PATH. The last two are AWS's and NVIDIA Base Command Manager's.
 _FOLDERS = "/usr/local/bin", "/usr/bin", "/opt/slurm/bin", "/cm/shared/apps/slurm/current/bin"

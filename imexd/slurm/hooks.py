@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from imexd import files
-from imexd.problem import ImexdError, Problem
+from imexd.common import files
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.text import listed, one_line
 from imexd.slurm import addresses
 from imexd.slurm.controller import Controller, Job
 from imexd.slurm.node import Node
 from imexd.status import gate, waiting
 from imexd.status.gate import Verdict
-from imexd.text import listed, one_line
 
 # A healthy node is not ready for these reasons while a peer is broken.
 _CAUSED_BY_PEERS = "imex-recovering", "imex-waiting", "too-few-links", "too-few-nodes"

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from imexd import files, probe
-from imexd.holder import wire
+from imexd.common import files
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.settings import Settings
+from imexd.holder import probe, wire
 from imexd.nvidia.devices import machine_root
 from imexd.peers.model import GIVEN
-from imexd.problem import ImexdError, Problem
-from imexd.settings import Settings
 from imexd.status import current
 from imexd.status.model import Phase
 

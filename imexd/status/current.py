@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import cast
 
-from imexd import probe
-from imexd.problem import Problem
-from imexd.records import versioned
+from imexd.common.problem import Problem
+from imexd.common.records import versioned
+from imexd.holder import probe
 from imexd.status.model import FORMAT, Status
 
 STATUS_FILE = "status.json"

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from imexd.common.problem import Problem
+from imexd.common.records import Json, field
+from imexd.common.text import one_line
 from imexd.nvidia.imex import links
-from imexd.problem import Problem
-from imexd.records import Json, field
 from imexd.status.model import Incident
-from imexd.text import one_line
 
 MOST_OWN, MOST_OF_PEERS = 6, 12
 _LONGEST_CAUSE = 120
@@ -17,7 +17,7 @@ _IMPORT_ERRORS_EVERY = 600
 
 
 def absence(node: str) -> Problem:
-    return Problem("peer-absent", f"{node} has no pod in this clique")
+    return Problem("peer-absent", f"{node} has no pod in this clique", nodes=(node,))
 
 
 # Code -> its sentence, with {} for the nodes that it is about. Only their names are published.
@@ -89,4 +89,5 @@ def unpack(history: Json) -> Iterator[Incident]:
                         code=code,
                         cause=SENTENCES.get(code, "{}").format(one_line(cause)),
                         count=count,
+                        nodes=[],
                     )

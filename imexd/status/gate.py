@@ -3,13 +3,13 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
+from imexd.common.problem import Problem
+from imexd.common.text import listed, one_line
 from imexd.nvidia.imex import links
 from imexd.nvidia.imex.ctl import READY
 from imexd.nvidia.imex.links import Link
 from imexd.peers.model import GIVEN, clean_address
-from imexd.problem import Problem
 from imexd.status.model import PeerStatus, Status
-from imexd.text import listed, one_line
 
 FORMAT = 1
 SOCKET_FILE, ROUTE = "gate.sock", "/links"

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple, TypedDict
 
-from imexd.problem import Problem, ProblemJson
+from imexd.common.problem import Problem, ProblemJson
 
 FORMAT = 1
 
@@ -59,6 +59,17 @@ class PeerStatus(TypedDict):
     link: str
     link_word: str | None
     version: str | None
+    line: str | None  # its entry in the nodes file that IMEX runs with
+    state: str | None  # of its IMEX, as this node's ctl shows it
+    serving: bool | None  # whether it says itself that its IMEX is READY
+    link_back: str | None  # its link to this node, in ctl's word
+    unlinked: list[int]  # the members' slots to which its own row of the matrix has no link
+    reconnecting: bool  # the link is down, but so briefly that IMEX may mend it by itself
+
+
+class AbsentNode(TypedDict):
+    slot: int
+    node: str
 
 
 class SupervisorStatus(TypedDict):
@@ -73,6 +84,7 @@ class Incident(TypedDict):
     code: str
     cause: str
     count: int  # how often it came and went between those times
+    nodes: list[str]  # the peers that it is about; empty if it is this node's own
 
 
 class Status(TypedDict):
@@ -93,6 +105,14 @@ class Status(TypedDict):
     supervisor: SupervisorStatus
     incidents: list[Incident]  # the oldest first
     incident_counts: dict[str, int]
+    usable: bool  # a job can run here, by status/verdict.py
+    blockers: list[ProblemJson]  # those of the warnings that would make a job fail
+    line: str | None  # this node's entry in the nodes file
+    absent: list[AbsentNode]  # nodes that a slot is kept for, and that have no pod
+    terms: dict[str, str]  # the config keys on which a clique must agree
+    http_port: int | None  # of IMEXD_HTTP; on bare metal the peers are asked there too
+    restart_waiting_since: float | None  # a restart is held back for a job
+    observing: bool  # `imexd observe`: something else runs this IMEX
 
 
 class Verdicts(NamedTuple):

@@ -2,11 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Container, Iterable
 
-from imexd.peers.model import Member
-from imexd.records import Json, field
-from imexd.settings import MAX_SLOTS
+from imexd.common.records import Json, field
+from imexd.common.settings import MAX_SLOTS
 from imexd.status import digest
 from imexd.status.model import Status
 
@@ -16,23 +14,15 @@ _SEEN_FROM_OUTSIDE = ("api-unreachable", "api-error", "api-credentials", "peer-"
 PASSENGER = "history"
 
 
-def from_status(
-    status: Status,
-    unsettled: Container[int],
-    terms: dict[str, str],
-    *,
-    usable: bool,
-    absent: Iterable[Member] = (),
-    domain_name: str = "",
-) -> Json:
-    """Links to `unsettled` slots are left out: a reader would take any gap for a fault."""
+def from_status(status: Status, domain_name: str = "") -> Json:
+    """Links that are reconnecting are left out: a reader would take any gap for a fault."""
     slots: dict[str, list[int]] = {}
     for peer in status["peers"]:
-        if peer["link"] != "unknown" and peer["slot"] not in unsettled:
+        if peer["link"] != "unknown" and not peer["reconnecting"]:
             slots.setdefault(peer["link"], []).append(peer["slot"])
     daemon = status["daemon"]
     seldom = {
-        "absent": {str(member.slot): member.node for member in absent},
+        "absent": {str(each["slot"]): each["node"] for each in status["absent"]},
         "domain_name": domain_name,
         "news": digest.news(status["incidents"]),
         PASSENGER: digest.pack(status["incidents"]),
@@ -53,8 +43,8 @@ def from_status(
         "restarts": sum(daemon["restarts"].values()),
         "links": {link: _ranges(members) for link, members in slots.items()},
         "imexd": status["supervisor"]["version"],
-        "usable": usable,
-        "terms": terms,
+        "usable": status["usable"],
+        "terms": status["terms"],
         **{key: value for key, value in seldom.items() if value},
     }
 

@@ -9,11 +9,11 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import cast
 
-from imexd import probe
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import versioned
+from imexd.holder import probe
 from imexd.holder.wire import LONGEST_MESSAGE, at_socket_path
 from imexd.peers.model import clean_address
-from imexd.problem import ImexdError, Problem
-from imexd.records import versioned
 from imexd.status import current, gate
 from imexd.status.gate import Snapshot, Verdict
 

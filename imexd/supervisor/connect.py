@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from imexd.common.problem import Problem
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.peers.model import PeerSource, Roster, View
 from imexd.peers.saved import Saved
-from imexd.problem import Problem
 from imexd.report.publisher import Nobody, Publisher
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 
 if TYPE_CHECKING:
     from imexd.kube.api import Api

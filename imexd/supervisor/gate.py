@@ -11,9 +11,9 @@ from pathlib import Path
 import anyio
 import anyio.abc
 
+from imexd.holder.probe import signature
 from imexd.holder.wire import at_socket_path
 from imexd.nvidia.imex.links import LinkReading, reading_of
-from imexd.probe import signature
 from imexd.report import clients
 from imexd.status.gate import FORMAT, LONGEST_HOLD, Side, Snapshot
 from imexd.supervisor.loop import Supervisor

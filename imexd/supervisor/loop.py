@@ -11,6 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
 
+from imexd.common.problem import ImexdError
+from imexd.common.records import compact, versioned
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.holder.wire import BEAT
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import Verdict
@@ -18,10 +22,6 @@ from imexd.nvidia.imex.config import Config
 from imexd.nvidia.tools import IMEX
 from imexd.peers import saved
 from imexd.peers.model import Candidate
-from imexd.problem import ImexdError
-from imexd.records import compact, versioned
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 from imexd.status import published
 from imexd.supervisor.connect import connect
 from imexd.supervisor.effects.files import FileKeeper, Running, Wanted, history_path
@@ -217,8 +217,16 @@ class Supervisor:
         catching_up = describe.is_catching_up(state, now)
         faults = None if catching_up else describe.faults(state, decision, warnings)
         self._apply(events.Reported(decision.ready, usable, faults), now)
-        status = describe.status(state, decision, warnings, self._name, os.getpid())
+        status = describe.status(
+            state,
+            decision,
+            warnings,
+            self._name,
+            os.getpid(),
+            self._settings.http and self._settings.http[1],
+        )
         self._files.want(self._wanted_files())
+        self._source.keep(run.roster if run and not run.stop_reason else None)
         if run:
             self._narrator.daemon(run)
         if decision.action is not Action.GIVE_UP:  # that is logged last, as an error
@@ -228,14 +236,8 @@ class Supervisor:
             return  # the last supervisor's verdict stands until there is a better one
         self.reports.report(state, status, memory.record(state), check=decision.check)
         if not catching_up:
-            unsettled, terms = (run.links.unsettled, run.launch.terms) if run else (set(), {})
             self._source.set_serving(decision.check)
-            absent, name = state.view.absent, self._settings.domain_name
-            self._publisher.publish(
-                published.from_status(
-                    status, unsettled, terms, usable=usable, absent=absent, domain_name=name
-                )
-            )
+            self._publisher.publish(published.from_status(status, self._settings.domain_name))
             self._publisher.set_usable(describe.is_steadily_usable(state, now))
 
     def _wanted_files(self) -> Wanted:

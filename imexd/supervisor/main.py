@@ -10,13 +10,13 @@ from functools import partial
 import anyio
 import structlog
 
+from imexd.common.pacing import doubling
+from imexd.common.problem import Problem, unexpected
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.nvidia.imex.config import Config
-from imexd.pacing import doubling
-from imexd.problem import Problem, unexpected
 from imexd.process.children import open_children
 from imexd.process.spawn import Child
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 from imexd.status.gate import SOCKET_FILE
 from imexd.supervisor.effects.holder import HolderLink
 from imexd.supervisor.effects.machine import Machine

@@ -3,9 +3,10 @@ import json
 
 import pytest
 
-from imexd import defaults, files, settings
 from imexd.cli import doctor
 from imexd.cli.checks import devices, rivals
+from imexd.common import files, settings
+from imexd.host import defaults
 
 
 def put(node, path, text=""):

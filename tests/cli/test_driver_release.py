@@ -3,7 +3,7 @@
 import pytest
 
 from imexd.cli import driver
-from imexd.problem import ImexdError
+from imexd.common.problem import ImexdError
 
 POD = {"COMPUTE_DOMAIN_UUID": "u", "POD_NAME": "p"}
 

@@ -101,5 +101,5 @@ def test_it_works_installed_outside_the_checkout(tmp_path, source):
     run("pip", "--python", "venv/bin/python", "install", *offline, "--ignore-installed", wanted)
     done = dry_run(tmp_path, "--nodes", 2, imexd=[tmp_path / "venv/bin/imexd"])
 
-    assert (packages / "imexd/probe.py").exists()
+    assert (packages / "imexd/holder/probe.py").exists()
     assert "2 of 2 nodes ended ready" in done.stdout, done.stderr

@@ -3,7 +3,7 @@
 import pytest
 
 from imexd.cli.wait import endpoint_of, names_in
-from imexd.problem import SettingError
+from imexd.common.problem import SettingError
 
 
 @pytest.mark.parametrize(

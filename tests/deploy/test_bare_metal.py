@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from imexd import defaults
+from imexd.host import defaults
 from tests.support.container import SCRIPTS
 from tests.support.nodes import start_ready
 from tests.support.tools import MANIFESTS, UnavailableError

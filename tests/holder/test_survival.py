@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from imexd import probe
+from imexd.holder import probe
 from imexd.sim.knobs import read
 from imexd.sim.node import IMEXD
 from tests.support.nodes import is_linked, start_ready, tuned

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from imexd import probe
+from imexd.common.problem import ImexdError
+from imexd.holder import probe
 from imexd.nvidia.imex import hosts
-from imexd.problem import ImexdError
 from tests.support.container import ContainedNode
 from tests.support.nodes import start_ready
 from tests.support.waiting import beats, says, until

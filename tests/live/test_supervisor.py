@@ -34,7 +34,7 @@ def test_the_probe_imports_nothing_and_starts_nothing(node):
         "_socket",
         "imexd",
         "imexd.entry",
-        "imexd.probe",
+        "imexd.holder.probe",
         "imexd.holder",
         "imexd.holder.wire",
     }

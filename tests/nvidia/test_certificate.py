@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
+from imexd.common.problem import ImexdError
 from imexd.nvidia.imex.certificate import name_in
-from imexd.problem import ImexdError
 from tests.support.tools import tool
 
 

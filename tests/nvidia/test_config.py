@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from imexd import settings
+from imexd.common import settings
+from imexd.common.problem import ImexdError, SettingError
 from imexd.nvidia.imex import config
-from imexd.problem import ImexdError, SettingError
 from imexd.sim.machine import Machine
 
 

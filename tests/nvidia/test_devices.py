@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from imexd import settings
+from imexd.common import settings
 from imexd.nvidia import devices
 from imexd.nvidia.imex import failures
 from imexd.sim.machine import Machine

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from imexd.common.problem import ImexdError
 from imexd.nvidia.imex import ctl, links
 from imexd.nvidia.imex.links import Link, LinkReading
 from imexd.nvidia.imex.log import DaemonLog, last_errors
 from imexd.peers.model import Member
-from imexd.problem import ImexdError
 
 
 @pytest.mark.parametrize(

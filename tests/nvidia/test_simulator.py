@@ -8,12 +8,12 @@ import subprocess
 
 import pytest
 
-from imexd import settings
+from imexd.common import settings
+from imexd.common.problem import ImexdError
 from imexd.nvidia.fabric.verdict import judge
 from imexd.nvidia.imex import config, failures, lines, links
 from imexd.nvidia.imex.links import Link
 from imexd.peers.model import Member
-from imexd.problem import ImexdError
 from tests.support.tools import tool
 from tests.support.waiting import until
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from imexd.common.problem import ImexdError
 from imexd.nvidia import tools
-from imexd.problem import ImexdError
 from imexd.sim.machine import Machine
 
 

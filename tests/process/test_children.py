@@ -5,9 +5,9 @@ import sys
 import anyio
 import pytest
 
-from imexd import files
+from imexd.common import files
+from imexd.common.problem import ImexdError
 from imexd.nvidia import tools
-from imexd.problem import ImexdError
 from imexd.process.children import open_children
 from imexd.process.spawn import Child, Command
 

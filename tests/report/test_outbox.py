@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from imexd.common.problem import Problem
+from imexd.common.settings import Settings
 from imexd.kube.mirror import Mirror
 from imexd.peers.own_pod import OwnPod
-from imexd.problem import Problem
 from imexd.report.outbox import Outbox
-from imexd.settings import Settings
 from tests.support.stepped import MemoryApi, SteppedRuntime
 
 READY, UNREADY = {"ready": True, "daemon": "READY"}, {"ready": False, "daemon": ""}

@@ -5,9 +5,9 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
+from imexd.common.problem import Problem
+from imexd.common.records import compact
 from imexd.nvidia.imex.links import Link, fault
-from imexd.problem import Problem
-from imexd.records import compact
 from imexd.report.domain.timeline import merge
 from imexd.status import digest
 from imexd.supervisor.policy.incidents import Incidents

@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 
-from imexd.runtime import Runtime
+from imexd.common.runtime import Runtime
 
 EPOCH = 1_800_000_000
 STEP = 0.001  # what waking a thread or passing a message takes

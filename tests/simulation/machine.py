@@ -5,13 +5,13 @@ import math
 import signal
 from pathlib import Path
 
-from imexd import probe
+from imexd.common.problem import ImexdError, Problem
+from imexd.holder import probe
 from imexd.nvidia.fabric.verdict import failed, given
 from imexd.nvidia.imex import ctl
 from imexd.nvidia.imex.config import Config
 from imexd.nvidia.imex.links import LinkReading, unreadable
 from imexd.peers.saved import Saved
-from imexd.problem import ImexdError, Problem
 from imexd.process.spawn import Command
 from imexd.supervisor.policy import events
 from imexd.supervisor.policy.events import Question

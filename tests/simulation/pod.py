@@ -2,11 +2,11 @@
 
 import signal
 
-from imexd import probe
+from imexd.common.problem import ImexdError
+from imexd.holder import probe
 from imexd.holder.child import SupervisorChild
 from imexd.holder.daemon import Daemon
 from imexd.holder.holder import Holder
-from imexd.problem import ImexdError
 from imexd.supervisor.effects.holder import HolderLink
 from imexd.supervisor.loop import Supervisor, World
 from imexd.supervisor.policy.decide import Action

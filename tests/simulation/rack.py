@@ -6,7 +6,7 @@ import random
 from collections import deque
 from pathlib import Path
 
-from imexd.settings import Settings
+from imexd.common.settings import Settings
 from tests.simulation.apiserver import Server, stamp
 from tests.simulation.clock import STEP, Clock
 from tests.simulation.machine import HOSTS

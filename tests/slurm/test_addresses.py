@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from imexd.problem import ImexdError
+from imexd.common.problem import ImexdError
 from imexd.slurm import addresses
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from imexd.problem import ImexdError, Problem
+from imexd.common.problem import ImexdError, Problem
 from imexd.slurm import hooks
 from imexd.slurm.controller import Controller, Job
 from imexd.status import waiting

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from imexd.common.problem import ImexdError, Problem
 from imexd.holder import wire
 from imexd.nvidia.fabric.history import FabricHistory
-from imexd.problem import ImexdError, Problem
 from imexd.supervisor.policy import memory
 from imexd.supervisor.policy.incidents import MOST, Incidents
 from imexd.supervisor.policy.state import State

@@ -2,13 +2,13 @@
 
 import json
 
+from imexd.common.problem import Problem
+from imexd.common.settings import Settings
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.fabric.verdict import given
 from imexd.nvidia.imex.ctl import Answer, Outcome
 from imexd.nvidia.imex.links import LinkReading
 from imexd.peers.model import Member, Roster, View
-from imexd.problem import Problem
-from imexd.settings import Settings
 from imexd.supervisor.policy import events, memory
 from imexd.supervisor.policy.apply import apply
 from imexd.supervisor.policy.decide import decide

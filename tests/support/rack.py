@@ -6,9 +6,9 @@ import shutil
 
 import yaml
 
+from imexd.common.settings import Settings
 from imexd.kube.api import path_of
 from imexd.peers.model import CLIQUE_LABEL, NOWHERE
-from imexd.settings import Settings
 from imexd.sim.knobs import DEFAULTS
 from tests.support.tools import MANIFESTS
 from tests.support.waiting import until

@@ -4,9 +4,9 @@ import math
 import time
 from collections import Counter
 
+from imexd.common.problem import unexpected
+from imexd.common.runtime import REST_AFTER_A_BUG, Runtime
 from imexd.kube.api import ApiError, refusal
-from imexd.problem import unexpected
-from imexd.runtime import REST_AFTER_A_BUG, Runtime
 from imexd.sim.store import Store, matches, merge
 
 EPOCH = time.time()

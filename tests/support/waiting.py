@@ -4,7 +4,7 @@ import inspect
 import json
 from pathlib import Path
 
-from imexd import probe
+from imexd.holder import probe
 from imexd.holder.wire import BEAT
 from imexd.sim.knobs import read
 from imexd.sim.node import wait_for

@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from imexd.cli.bundle.gather import Gathering
 from imexd.cli.bundle.parts import WITHIN, Node, gather_from
 from imexd.cli.bundle.secrets import REMOVED, Secrets
-from imexd.problem import ImexdError, SettingError
-from imexd.text import counted, one_line
+from imexd.common.problem import ImexdError, SettingError
+from imexd.common.text import counted, one_line
 from imexd.version import VERSION
 
 
@@ -39,6 +39,10 @@ def _write(target: str, data: bytes, flags: int) -> None:
     except OSError as error:
         fix = "name a file in a writable folder with room, or use `imexd bundle - > FILE`"
         raise ImexdError("unwritable", f"cannot write {target}: {error.strerror}", fix) from None
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="FILE", help="where to write it; - for stdout")
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:

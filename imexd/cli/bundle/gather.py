@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from imexd.files import MIB
-from imexd.problem import ImexdError
+from imexd.common.files import MIB
+from imexd.common.problem import ImexdError
+from imexd.common.text import decode, describe_exit
 from imexd.process.spawn import Command
-from imexd.text import decode, describe_exit
 
 LONGEST_PART = 4 * MIB
 _UNFINISHED = "it did not finish in time"

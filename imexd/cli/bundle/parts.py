@@ -9,21 +9,21 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import defaults, probe
-from imexd import settings as imexd_settings
 from imexd.cli import driver
 from imexd.cli.bundle.gather import Gathering, Part, read_end
 from imexd.cli.bundle.secrets import Secrets
-from imexd.holder import wire
+from imexd.common import settings as imexd_settings
+from imexd.common.problem import ImexdError
+from imexd.common.records import field
+from imexd.common.settings import Settings
+from imexd.common.text import content_lines, one_line
+from imexd.holder import probe, wire
+from imexd.host import defaults
 from imexd.nvidia import tools
 from imexd.nvidia.imex import config as imex_config
-from imexd.problem import ImexdError
 from imexd.process.spawn import Command
-from imexd.records import field
-from imexd.settings import Settings
 from imexd.status.current import STATUS_FILE
 from imexd.supervisor.effects.files import history_path
-from imexd.text import content_lines, one_line
 from imexd.version import VERSION
 
 WITHIN = 22  # of the 30 s that are promised, the rest is for starting and packing

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from imexd.text import content_lines
+from imexd.common.text import content_lines
 
 REMOVED = "[removed]"
 _SHORTEST = 6  # a shorter one would match all over

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
+from imexd.common.problem import ImexdError
+from imexd.common.records import field
+from imexd.common.settings import Settings, require_pod_identity
 from imexd.kube.api import Api, path_of
-from imexd.problem import ImexdError
-from imexd.records import field
-from imexd.settings import Settings, require_pod_identity
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _NVIDIA = "resource.nvidia.com"

@@ -1,10 +1,10 @@
 """Checks of the device nodes: the one that IMEX needs, and the channels that jobs need."""
 
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
+from imexd.common.settings import Settings
+from imexd.common.text import listed
 from imexd.nvidia import devices
 from imexd.nvidia.devices import MANAGEMENT, Kernel
-from imexd.settings import Settings
-from imexd.text import listed
 
 _DEVICE, _CHANNELS = "IMEX device", "IMEX channels"
 

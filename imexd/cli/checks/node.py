@@ -5,36 +5,34 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from imexd import files, probe
 from imexd.cli.checks import devices, rivals
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
-from imexd.defaults import in_pod
+from imexd.common import files
+from imexd.common.problem import ImexdError
+from imexd.common.records import field
+from imexd.common.settings import Settings
+from imexd.common.text import counted, listed
+from imexd.holder import probe
 from imexd.holder.folder import READY_FILE
+from imexd.host.defaults import in_pod
 from imexd.nvidia import calls, tools
-from imexd.nvidia.fabric.history import FabricHistory
-from imexd.nvidia.fabric.verdict import Verdict
+from imexd.nvidia.fabric.verdict import Reading, Verdict, as_expected
 from imexd.nvidia.imex import config as imex_config
 from imexd.nvidia.imex import ports, version
 from imexd.nvidia.imex.config import Config
 from imexd.peers.file.source import read_roster
 from imexd.peers.model import names_unsupported
-from imexd.problem import ImexdError
 from imexd.process.children import open_children
-from imexd.records import field
-from imexd.settings import Settings
 from imexd.status.current import read_status
-from imexd.text import counted, listed
 
 
 async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Check]:
     imex = ""
     async with open_children() as children:
-        history = FabricHistory(settings.expect_fabric).after(
-            await calls.read_fabric(children, settings)
-        )
+        reading = as_expected(await calls.read_fabric(children, settings), settings.expect_fabric)
         with contextlib.suppress(ImexdError):  # the check of the binary reports it
             imex = await calls.read_version(children, settings)
-    checks = [*_binaries(settings), _fabric(history), *_versions(settings, imex, history)]
+    checks = [*_binaries(settings), _fabric(reading), *_versions(settings, imex, reading)]
     status = read_status(settings.state_dir)
     # From the holder, because IMEX outlives its supervisor.
     own_pid = int(probe.peek(str(settings.state_dir)).get("pid") or 0) or None
@@ -51,7 +49,7 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Check]
     checks += [_config(config), *nodes, *_ports(config, address, ours=ours), *around]
     names = settings.peers != "file" and settings.addressing != "ips"
     checks += _paths(settings, config, hosts=names and version.takes_names(imex) is not False)
-    if history.reading.verdict is Verdict.NO_FABRIC:
+    if reading.verdict is Verdict.NO_FABRIC:
         # IMEX will not run here, so only what `run` itself touches can stop it.
         checks = [_excused(check) for check in checks]
     return checks
@@ -76,14 +74,18 @@ def _binaries(settings: Settings) -> Iterator[Check]:
             yield Check(name, FAIL, f"{path} is not executable", "correct its mode or its mount")
 
 
-def _fabric(history: FabricHistory) -> Check:
-    if history.warning:
-        return of_problem("fabric", WARN, history.warning)
-    return of_problem("fabric", PASS if history.settled else FAIL, history.reading.finding)
+def _fabric(reading: Reading) -> Check:
+    if reading.warning:
+        return of_problem("fabric", WARN, reading.warning)
+    return of_problem(
+        "fabric",
+        PASS if reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC) else FAIL,
+        reading.finding,
+    )
 
 
-def _versions(settings: Settings, imex: str, history: FabricHistory) -> Iterator[Check]:
-    driver = history.reading.driver
+def _versions(settings: Settings, imex: str, reading: Reading) -> Iterator[Check]:
+    driver = reading.driver
     if not driver:
         with contextlib.suppress(OSError):
             driver = Path("/sys/module/nvidia/version").read_text().strip()

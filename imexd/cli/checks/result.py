@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from imexd.problem import Problem
+from imexd.common.problem import Problem
 
 PASS, WARN, FAIL = "pass", "warn", "fail"
 

@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from imexd import files
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check
-from imexd.defaults import in_pod
+from imexd.common import files
+from imexd.common.problem import ImexdError
+from imexd.common.settings import Settings
+from imexd.common.text import content_lines, decode, listed, one_line
+from imexd.host.defaults import in_pod
 from imexd.nvidia import tools
 from imexd.nvidia.devices import machine_root
 from imexd.nvidia.imex import ports
-from imexd.problem import ImexdError
-from imexd.settings import Settings
-from imexd.text import content_lines, decode, listed, one_line
 
 _UNIT = "nvidia-imex.service"
 # In systemd's order: the first that has the unit counts.

@@ -2,10 +2,10 @@
 
 import re
 
+from imexd.common.problem import ImexdError
+from imexd.common.text import listed
 from imexd.nvidia.fabric.parse import Gpu, Report, add_gpu, is_absent, key_of
 from imexd.nvidia.fabric.verdict import ERROR_TEXT, UUID, Reading, Verdict, judge_report
-from imexd.problem import ImexdError
-from imexd.text import listed
 
 KEYS = {"state": "State", "status": "Status", "cliqueid": "CliqueId", "clusteruuid": "ClusterUUID"}
 _STATES = ("completed", "in progress", "not started")  # no other block's State has these

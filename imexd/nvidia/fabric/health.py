@@ -2,9 +2,9 @@
 
 import re
 
+from imexd.common.problem import Problem
+from imexd.common.text import listed, one_line
 from imexd.nvidia.fabric.parse import Gpu, is_absent
-from imexd.problem import Problem
-from imexd.text import listed, one_line
 
 # Health field -> its name in `nvidia-smi -q`, and its good values.
 _FIELDS = {

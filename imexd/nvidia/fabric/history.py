@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from imexd.common.problem import Problem
 from imexd.nvidia.fabric.verdict import Reading, Verdict
-from imexd.problem import Problem
 
 _NOT_READ_YET = Reading(Verdict.PENDING, Problem("fabric-unread", "waiting for nvidia-smi"))
 

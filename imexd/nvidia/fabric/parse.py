@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from xml.etree import ElementTree
 
-from imexd.problem import ImexdError
-from imexd.text import counted, decode, one_line
+from imexd.common.problem import ImexdError
+from imexd.common.text import counted, decode, one_line
 
 MAX_GPUS = 128
 # Tiny pieces cost far more than their bytes. 8 MiB of real XML would have 420,000 to 590,000.

@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.settings import MAX_SLOTS
+from imexd.common.text import counted, listed, one_line
 from imexd.nvidia.fabric import excerpt
 from imexd.nvidia.fabric.parse import TOOL_ERRORS, lines_of, parse, too_large
 from imexd.nvidia.fabric.verdict import UUID, Reading, Verdict, failed, judge_report
-from imexd.problem import ImexdError, Problem
-from imexd.settings import MAX_SLOTS
-from imexd.text import counted, listed, one_line
 
 _HOST = r"[\w.@-]{1,253}"
 _PREFIXED = re.compile(rf"({_HOST}):(?:\s+(.*))?")  # pdsh, clush and `srun --label`

@@ -1,8 +1,8 @@
 """What a finished call of nvidia-smi comes to."""
 
+from imexd.common.text import decode, describe_exit
 from imexd.nvidia.fabric.parse import tool_error
 from imexd.nvidia.fabric.verdict import Reading, failed, judge
-from imexd.text import decode, describe_exit
 
 _CORRUPT_INFOROM = 14  # comes after a complete, valid report
 _EXIT_MEANINGS = {6: "No devices", 9: "driver not loaded", 18: "driver/library mismatch"}

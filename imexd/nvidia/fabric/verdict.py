@@ -1,15 +1,15 @@
 """From the GPUs' Fabric blocks to one verdict on the node."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import Json
+from imexd.common.text import counted, listed, one_line
 from imexd.nvidia.fabric import health
 from imexd.nvidia.fabric.parse import Gpu, Report, is_absent, lines_of, parse
-from imexd.problem import ImexdError, Problem
-from imexd.records import Json
-from imexd.text import counted, listed, one_line
 
 OUTPUT_LIMIT = 8 * 2**20
 
@@ -35,6 +35,7 @@ class Reading:
     driver: str = ""
     degraded: str = ""  # which GPUs report poor fabric health
     warning: Problem | None = None  # what is wrong although the verdict is good
+    in_use: bool | None = None  # whether a job is on the GPUs; None if the report does not say
 
     def as_json(self) -> Json:
         return {
@@ -59,6 +60,22 @@ def given(clique: str) -> Reading:
     if clique:
         return Reading(Verdict.FABRIC, Problem("fabric", f"CLIQUE_ID is {clique}"), clique)
     return Reading(Verdict.NO_FABRIC, Problem("no-fabric", "CLIQUE_ID is empty"))
+
+
+def require_fabric(reading: Reading, because: str) -> Reading:
+    """For a node that must have a fabric: a reading without one is an error."""
+    if reading.verdict is not Verdict.NO_FABRIC:
+        return reading
+    problem = Problem(
+        "fabric-lost",
+        f"this node has no fabric ({reading.finding.cause}), but {because}",
+        "check the NVLink switches and dmesg, then reset the GPUs",
+    )
+    return replace(reading, verdict=Verdict.ERROR, finding=problem, warning=None)
+
+
+def as_expected(reading: Reading, expect_fabric: bool) -> Reading:
+    return require_fabric(reading, "IMEXD_EXPECT_FABRIC is set") if expect_fabric else reading
 
 
 def judge(output: bytes) -> Reading:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from imexd.problem import ImexdError
+from imexd.common.problem import ImexdError
 
 
 def name_in(path: str | Path) -> str:

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from imexd import files
+from imexd.common import files
+from imexd.common.problem import ImexdError, Problem, SettingError
+from imexd.common.settings import Settings
+from imexd.common.text import content_lines, decode, one_line
 from imexd.nvidia import tools
-from imexd.problem import ImexdError, Problem, SettingError
-from imexd.settings import Settings
-from imexd.text import content_lines, decode, one_line
 
 LIMIT = files.MIB
 DEFAULT_PATH = Path("/etc/nvidia-imex/config.cfg")

@@ -4,8 +4,8 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from imexd.problem import Problem
-from imexd.text import decode, describe_exit, one_line
+from imexd.common.problem import Problem
+from imexd.common.text import decode, describe_exit, one_line
 
 READY, WAITING_FOR_RECOVERY = "READY", "WAITING_FOR_RECOVERY"
 

@@ -4,11 +4,11 @@ import re
 import signal
 from collections.abc import Sequence
 
+from imexd.common.problem import Problem
+from imexd.common.text import describe_exit
 from imexd.nvidia import devices
 from imexd.nvidia.imex import lines, version
 from imexd.nvidia.imex.ports import ONLY_ONE_IMEX, ONLY_ONE_IMEX_FIX
-from imexd.problem import Problem
-from imexd.text import describe_exit
 
 _MISMATCH = (
     "imex-version",

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd.problem import ImexdError
+from imexd.common.problem import ImexdError
 
 _OUR_LINE = re.compile(rb"\s*\S+\s+(imexd-[0-9a-f]{12}|compute-domain-daemon(-\w+)?)-\d{1,4}\s*")
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import Json, field
+from imexd.common.settings import MAX_SLOTS
+from imexd.common.text import decode, listed, one_line
 from imexd.nvidia.imex import version
 from imexd.nvidia.imex.ctl import READY
 from imexd.peers.model import Member, Roster
-from imexd.problem import ImexdError, Problem
-from imexd.records import Json, field
-from imexd.settings import MAX_SLOTS
-from imexd.text import decode, listed, one_line
 
 TIMEOUT = 10
 OUTPUT_LIMIT = 128 * 2**20  # the matrix of 1024 nodes
@@ -41,6 +41,7 @@ class LinkReading(NamedTuple):
     version: str = ""
     other_nodes: bool = False  # its matrix row names other hosts than ours
     word_back: str = ""  # its link to us, if its row shows one
+    unlinked: tuple[int, ...] = ()  # the IDs to which its own row shows no connection
 
 
 LinkReadings = Mapping[int, LinkReading]
@@ -86,7 +87,7 @@ def parse(output: bytes, own_id: int) -> LinkReadings:
         raise _too_many()
     readings = {}
     for key, (_, word) in ours.items():
-        if key.isdecimal() and len(key) < 6:
+        if _is_id(key):
             node = nodes.get(key)
             theirs = _row(node)
             readings[int(key)] = LinkReading(
@@ -96,8 +97,13 @@ def parse(output: bytes, own_id: int) -> LinkReadings:
                 word != "CONNECTED"
                 and any(at[0] != ours.get(n, ("",))[0] for n, at in theirs.items()),
                 one_line(theirs.get(str(own_id), ("", ""))[1], 40),
+                tuple(int(n) for n, at in theirs.items() if at[1] != "CONNECTED" and _is_id(n)),
             )
     return readings
+
+
+def _is_id(key: str) -> bool:
+    return key.isdecimal() and len(key) < 6
 
 
 def _row(node: object) -> dict[str, tuple[str, str]]:
@@ -162,4 +168,4 @@ def fault(link: Link, nodes: list[str]) -> Problem | None:
     if link not in _FAULTS:
         return None
     code, cause, fix = _FAULTS[link]
-    return Problem(code, cause.format(listed(nodes)), fix)
+    return Problem(code, cause.format(listed(nodes)), fix, tuple(nodes))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import structlog
 
+from imexd.common.pacing import TokenBucket
+from imexd.common.text import one_line
 from imexd.nvidia.imex import lines, version
-from imexd.pacing import TokenBucket
-from imexd.text import one_line
 
 LONGEST_LINE = 2000
 BURST, LINES_PER_SECOND = 2000, 100

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import socket
 
-from imexd.problem import ImexdError, Problem
+from imexd.common.problem import ImexdError, Problem
 
 ONLY_ONE_IMEX = (
     "either the host's nvidia-imex.service runs, or this node's previous pod is still terminating"

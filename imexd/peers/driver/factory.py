@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.kube.api import Api
 from imexd.peers.driver.membership import RowMembership
 from imexd.peers.driver.survey import PodSurvey
 from imexd.peers.membership import Membership, Step
 from imexd.peers.model import CLIQUE_LABEL, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 
 
 def membership(

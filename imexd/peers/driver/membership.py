@@ -7,6 +7,10 @@ case: another node proves that it has run the same slot for longer.
 import functools
 from collections.abc import Callable
 
+from imexd.common.problem import Problem
+from imexd.common.records import Json, field
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.kube.api import Api, ApiError
 from imexd.peers.driver import nodes_file, rows
 from imexd.peers.driver.join_queue import JoinQueue
@@ -25,10 +29,6 @@ from imexd.peers.model import (
     names_unsupported,
 )
 from imexd.peers.own_pod import OwnPod
-from imexd.problem import Problem
-from imexd.records import Json, field
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 
 _LONGEST_PAUSE = 2
 _OWNERS_HAVE_LOOKED = 120  # even those whose connection had gone silent

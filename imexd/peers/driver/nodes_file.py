@@ -3,16 +3,16 @@
 import contextlib
 from typing import NamedTuple
 
-from imexd import files
+from imexd.common import files
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import Json, field
+from imexd.common.settings import Settings
+from imexd.common.text import decode
 from imexd.peers.driver import names
 from imexd.peers.driver.rows import Rows
 from imexd.peers.driver.tables import FORM_ANNOTATION
 from imexd.peers.model import Roster, digest_of
 from imexd.peers.pods.objects import annotation
-from imexd.problem import ImexdError, Problem
-from imexd.records import Json, field
-from imexd.settings import Settings
-from imexd.text import decode
 
 _MOST_TO_REORDER = 72  # the search grows with the cube
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from imexd.common.problem import Problem
+from imexd.common.records import Json, field
+from imexd.common.text import listed, one_line
 from imexd.peers.model import Member, clean_address
-from imexd.problem import Problem
-from imexd.records import Json, field
-from imexd.text import listed, one_line
 
 
 class Rows(NamedTuple):

@@ -9,16 +9,16 @@ import json
 import math
 from collections.abc import Hashable, Iterator
 
+from imexd.common.problem import Problem
+from imexd.common.records import Json, compact, field, versioned
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import from_cache, version_of, with_labels
 from imexd.peers.membership import Step
 from imexd.peers.model import CLIQUE_LABEL, IPS, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import FORMAT, SLOT_ANNOTATION, Claim, Pod, annotation, parse_pod
-from imexd.problem import Problem
-from imexd.records import Json, compact, field, versioned
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 
 ROUTINE = 60
 _SOONEST, _LATEST = 1, 15  # between lists while a dispute lasts

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from imexd.common.problem import Problem
+from imexd.common.records import Json, field
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.kube.api import Api, ApiError, path_of
 from imexd.kube.mirror import Mirror, named
 from imexd.peers.own_pod import OwnPod
-from imexd.problem import Problem
-from imexd.records import Json, field
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 
 FORM_ANNOTATION = "imexd/slot-names"
 

@@ -5,11 +5,11 @@ import re
 import socket
 from pathlib import Path
 
-from imexd import files
+from imexd.common import files
+from imexd.common.problem import ImexdError
+from imexd.common.settings import MAX_SLOTS
+from imexd.common.text import content_lines, decode, listed, one_line
 from imexd.peers.model import clean_address, is_loopback
-from imexd.problem import ImexdError
-from imexd.settings import MAX_SLOTS
-from imexd.text import content_lines, decode, listed, one_line
 
 LIMIT = files.MIB
 _HOST_NAME = re.compile(r"(?=.{1,253}$)(\w[\w-]{0,62}\.)*(?!\d+\.?$)\w[\w-]{0,62}\.?", re.ASCII)

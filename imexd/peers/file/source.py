@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from imexd import files
+from imexd.common import files
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
+from imexd.common.text import content_lines, decode
+from imexd.holder.probe import signature
 from imexd.peers.file import nodes_file
 from imexd.peers.model import GIVEN, Candidate, Member, Roster, View
-from imexd.probe import signature
-from imexd.problem import ImexdError, Problem
-from imexd.runtime import Runtime
-from imexd.settings import Settings
-from imexd.text import content_lines, decode
 
 # Polled, because inotify misses changes on the shared file systems that such files live on.
 _POLL = 0.5
@@ -49,6 +49,9 @@ class FilePeers:
 
     def prepare(self, *, has_fabric: bool) -> None:
         """There is nothing to load."""
+
+    def keep(self, running: Roster | None) -> None:
+        """The file decides the slots."""
 
     def set_serving(self, serving: bool) -> None:
         """There is nobody to tell."""

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from imexd.common.problem import Problem
 from imexd.peers.model import Member, Roster, is_loopback
 from imexd.peers.pods.objects import Claim, Lease, Pod
-from imexd.problem import Problem
 
 
 class Terms(NamedTuple):

@@ -3,6 +3,9 @@
 import functools
 from collections.abc import Callable
 
+from imexd.common.records import Json, field
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import Mirror, with_labels
 from imexd.peers.membership import Relists, Step
@@ -11,9 +14,6 @@ from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods import objects, slots
 from imexd.peers.pods.ledger import UNCHALLENGED, Ledger
 from imexd.peers.pods.objects import Lease
-from imexd.records import Json, field
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 
 _LOOK_AGAIN = _KUBELETS_HAVE_LOOKED = 30
 

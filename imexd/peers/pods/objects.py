@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import NamedTuple
 
+from imexd.common.records import Json, compact, field, versioned
+from imexd.common.settings import MAX_SLOTS
+from imexd.common.text import one_line
 from imexd.peers.model import CLIQUE_LABEL, IPS, NAMES, clean_address
-from imexd.records import Json, compact, field, versioned
-from imexd.settings import MAX_SLOTS
-from imexd.text import one_line
 
 FORMAT = 1
 SLOT_ANNOTATION = "imexd/slot"

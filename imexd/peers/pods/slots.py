@@ -9,11 +9,11 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from imexd.common.problem import Problem
+from imexd.common.text import listed
 from imexd.peers.model import IPS, NAMES, Candidate, Member, Roster, View, names_unsupported
 from imexd.peers.pods.census import Census, Terms, terms_of
 from imexd.peers.pods.objects import Claim, Lease, Pod, slot_name
-from imexd.problem import Problem
-from imexd.text import listed
 
 _CLAIMING = Problem("joining", "claiming a slot")
 _SUPERSEDED = Problem(

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from imexd import records
+from imexd.common import records
+from imexd.common.problem import Problem
+from imexd.common.records import Json
+from imexd.common.settings import MAX_SLOTS
+from imexd.common.text import counted, listed
 from imexd.peers.model import CLIQUE_LABEL, IPS
 from imexd.peers.pods import objects
-from imexd.problem import Problem
-from imexd.records import Json
 from imexd.report.domain.nodes import Finding, NodeState, Place
-from imexd.settings import MAX_SLOTS
 from imexd.status.model import Phase
-from imexd.text import counted, listed
 
 Cliques = Mapping[Place, list[NodeState]]
 _MOST_IN_A_COMMAND = 40

@@ -4,11 +4,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from imexd.common.problem import Problem
+from imexd.common.text import counted, listed
 from imexd.nvidia.imex import links
 from imexd.nvidia.imex.links import Link
-from imexd.problem import Problem
 from imexd.report.domain.nodes import NO_REPORT, Finding, NodeState
-from imexd.text import counted, listed
 
 _BY_TELLING: list[str] = [
     Link.VERSION,

@@ -2,17 +2,17 @@
 
 import json
 
+from imexd.common.problem import Problem
+from imexd.common.records import Json, field
+from imexd.common.text import decode, one_line
 from imexd.nvidia.imex import links
 from imexd.nvidia.imex.ctl import READY
 from imexd.nvidia.imex.links import Link, LinkReading
 from imexd.peers.model import Member
 from imexd.peers.pods.objects import Pod
-from imexd.problem import Problem
-from imexd.records import Json, field
 from imexd.report.domain.nodes import NO_REPORT, NodeState, Place
 from imexd.status import published
 from imexd.status.model import Phase, Status
-from imexd.text import decode, one_line
 
 _UNAVAILABLE = "", "UNAVAILABLE"
 _DOWN = Problem(
@@ -43,8 +43,7 @@ def read_rack(status: Status, matrix: Json) -> list[NodeState]:
     place = Place("", "", status["clique"] or "")
     pod = Pod("", "", status["node"], status["address"] or "", 0)
     own = NodeState(pod._replace(version=status["daemon"]["version"] or ""), place, "", False)
-    sound = status["fabric"]["healthy"]
-    own.take_report(published.from_status(status, (), {}, usable=sound))
+    own.take_report(published.from_status(status))
     own.restarts = own.report["restarts"]
     nodes = [own]
     for peer in status["peers"]:

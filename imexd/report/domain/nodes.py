@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from imexd import records
+from imexd.common import records
+from imexd.common.problem import Problem
+from imexd.common.records import Json
+from imexd.common.text import one_line
 from imexd.nvidia.imex.links import Link
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.peers.pods import objects
-from imexd.problem import Problem
-from imexd.records import Json
 from imexd.status import published
 from imexd.status.model import Phase
-from imexd.text import one_line
 
 NO_REPORT = "no-report"
 # The names of the containers in the chart's pod and in NVIDIA's.

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from imexd.records import Json
+from imexd.common.records import Json
+from imexd.common.text import listed
 from imexd.status import digest
 from imexd.status.model import Incident
-from imexd.text import listed
 
 # Peers notice a fault at their next reading, and their clocks differ.
 _SAME_WITHIN = 45

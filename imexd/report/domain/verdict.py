@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from imexd.problem import Problem
-from imexd.records import Json, field
+from imexd.common.problem import Problem
+from imexd.common.records import Json, field
+from imexd.common.text import one_line
 from imexd.report.domain import absences, links
 from imexd.report.domain.absences import Seat
 from imexd.report.domain.nodes import Finding, NodeState, Place
 from imexd.status.model import Phase
-from imexd.text import one_line
 
 # For when no other problem explains why a ready node cannot run a job.
 _UNLINKED = Problem(

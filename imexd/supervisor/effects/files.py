@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import structlog
 
+from imexd.common.problem import ImexdError, Problem, unexpected
+from imexd.common.records import Json, compact
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
 from imexd.nvidia.imex import config as imex_config
 from imexd.nvidia.imex.config import Config
 from imexd.peers import saved
 from imexd.peers.model import Roster
-from imexd.problem import ImexdError, Problem, unexpected
-from imexd.records import Json, compact
-from imexd.runtime import Runtime
-from imexd.settings import Settings
 from imexd.supervisor.effects import launches
 from imexd.supervisor.effects.machine import Machine
 from imexd.supervisor.policy import events

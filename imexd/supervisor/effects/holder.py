@@ -9,11 +9,11 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import files
+from imexd.common import files
+from imexd.common.settings import Settings
 from imexd.holder import wire
 from imexd.holder.folder import READY_FILE
 from imexd.process.spawn import Command
-from imexd.settings import Settings
 
 _LOOK_AGAIN = 0.1
 

@@ -1,11 +1,11 @@
 """Work out the files of a launch, and what a running one lacks of today's config."""
 
+from imexd.common.problem import Problem
+from imexd.common.settings import Settings
+from imexd.common.text import listed
 from imexd.nvidia.imex.config import Config
 from imexd.peers.model import Roster
-from imexd.problem import Problem
-from imexd.settings import Settings
 from imexd.supervisor.policy.launch import Launch
-from imexd.text import listed
 
 _CLOSED_PORT = "1"
 _TERMS = "SERVER_PORT", "IMEX_CMD_PORT", "IMEX_ENABLE_AUTH_ENCRYPTION"

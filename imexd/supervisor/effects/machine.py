@@ -5,13 +5,14 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import files, probe
+from imexd.common import files
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.settings import Settings
+from imexd.holder import probe
 from imexd.nvidia import devices, tools
 from imexd.nvidia.imex import config, hosts, ports
 from imexd.peers import saved
-from imexd.problem import ImexdError, Problem
 from imexd.process.spawn import Command
-from imexd.settings import Settings
 
 
 class Machine:
@@ -41,7 +42,7 @@ class Machine:
     def unapplied_settings(self) -> list[Problem]:
         if "INVOCATION_ID" not in os.environ:  # only systemd gives us that file's variables
             return []
-        from imexd import defaults
+        from imexd.host import defaults
 
         return defaults.unapplied(os.environ)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import structlog
 
-from imexd.problem import Problem
+from imexd.common.problem import Problem
 from imexd.report.publisher import Publisher
 from imexd.status.model import Phase
 from imexd.supervisor.policy.decide import Decision

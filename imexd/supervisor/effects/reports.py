@@ -3,18 +3,18 @@
 import contextlib
 import json
 
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import Json, compact
+from imexd.common.settings import Settings
+from imexd.common.text import listed
 from imexd.holder import wire
 from imexd.nvidia.imex.links import Link
 from imexd.nvidia.tools import CTL
-from imexd.problem import ImexdError, Problem
-from imexd.records import Json, compact
-from imexd.settings import Settings
 from imexd.status.current import STATUS_FILE
 from imexd.status.model import Phase, Status, Verdicts, summary
 from imexd.supervisor.effects.holder import HolderLink
 from imexd.supervisor.effects.machine import Machine
 from imexd.supervisor.policy.state import State
-from imexd.text import listed
 
 # Any other link is one that a daemon refuses, and `check --imex-peers` fails on.
 _NOT_REFUSED = Link.CONNECTED, Link.DOWN, Link.UNREACHABLE, Link.UNKNOWN

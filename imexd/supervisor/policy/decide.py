@@ -4,12 +4,12 @@ import math
 from enum import Enum, auto
 from typing import NamedTuple
 
+from imexd.common.problem import Problem
+from imexd.common.settings import Settings
 from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex import version
 from imexd.nvidia.imex.ctl import READY, WAITING_FOR_RECOVERY, Outcome
 from imexd.peers.model import GIVEN
-from imexd.problem import Problem
-from imexd.settings import Settings
 from imexd.status.model import Phase
 from imexd.supervisor.policy.events import Question
 from imexd.supervisor.policy.state import Run, State, same_launch

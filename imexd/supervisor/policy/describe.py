@@ -1,9 +1,11 @@
 """What the supervisor tells the outside: its status, its faults, and whether a job can run."""
 
+from imexd.common.problem import Problem
 from imexd.nvidia.fabric.verdict import Verdict
 from imexd.nvidia.imex import version
 from imexd.nvidia.imex.links import Link, reading_of
-from imexd.problem import Problem
+from imexd.peers.model import Member, Roster
+from imexd.status import verdict
 from imexd.status.digest import absence
 from imexd.status.model import FORMAT, Cause, PeerStatus, Phase, Status
 from imexd.supervisor.policy.decide import Decision
@@ -77,9 +79,16 @@ def is_catching_up(state: State, now: float) -> bool:
     )
 
 
-def status(state: State, decision: Decision, warned: list[Problem], node: str, pid: int) -> Status:
+def status(
+    state: State,
+    decision: Decision,
+    warned: list[Problem],
+    node: str,
+    pid: int,
+    http_port: int | None,
+) -> Status:
     run, roster, reading = state.run, state.roster, state.fabric.reading
-    return {
+    described: Status = {
         "v": FORMAT,
         "node": node,
         "phase": decision.phase.value,
@@ -111,7 +120,22 @@ def status(state: State, decision: Decision, warned: list[Problem], node: str, p
         "supervisor": {"pid": pid, "version": VERSION, "restarts": state.supervisor_restarts},
         "incidents": state.incidents.entries,
         "incident_counts": dict(state.incidents.counts),
+        "usable": False,
+        "blockers": [warning.as_json() for warning in warned if warning.blocks],
+        "line": _line(run.roster, run.roster.me) if run else None,
+        "absent": [{"slot": each.slot, "node": each.node} for each in state.view.absent],
+        "terms": run.launch.terms if run else {},
+        "http_port": http_port,
+        "restart_waiting_since": None,
+        "observing": False,
     }
+    described["usable"] = verdict.is_usable(described)
+    return described
+
+
+def _line(launched: Roster, member: Member) -> str | None:
+    node_id = launched.node_id(member)
+    return None if node_id is None else launched.nodes[node_id]
 
 
 def _peers(state: State) -> list[PeerStatus]:
@@ -129,6 +153,16 @@ def _peers(state: State) -> list[PeerStatus]:
                 "link": (health.links.get(peer, Link.UNKNOWN) if health else Link.UNKNOWN).value,
                 "link_word": seen.word if seen else None,
                 "version": (seen and seen.version) or peer.version or None,
+                "line": _line(run.roster, peer) if run else None,
+                "state": (seen and seen.state) or None,
+                "serving": peer.serving,
+                "link_back": (seen and seen.word_back) or None,
+                "unlinked": [
+                    each.slot
+                    for each in (run.roster.members if run and seen else ())
+                    if run and seen and run.roster.node_id(each) in seen.unlinked
+                ],
+                "reconnecting": bool(health and peer.slot in health.unsettled),
             }
         )
     return peers

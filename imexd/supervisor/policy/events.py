@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from imexd.common.problem import Problem
 from imexd.nvidia.fabric.verdict import Reading
 from imexd.nvidia.imex.ctl import Answer
 from imexd.nvidia.imex.links import LinkReadings
 from imexd.peers.model import Roster, View
-from imexd.problem import Problem
 from imexd.status.model import Cause
 from imexd.supervisor.policy.launch import Launch
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from imexd.problem import Problem
+from imexd.common.problem import Problem
 from imexd.status.model import Incident
 
 MOST = 50
@@ -49,7 +49,12 @@ class Incidents:
                 return
         cause = fault.cause[:_LONGEST_CAUSE]
         new = Incident(
-            at=round(wall, 1), ended_at=ended_at, code=fault.code, cause=cause, count=times
+            at=round(wall, 1),
+            ended_at=ended_at,
+            code=fault.code,
+            cause=cause,
+            count=times,
+            nodes=list(fault.nodes),
         )
         entries = [*self.entries, new]
         if len(entries) > MOST:

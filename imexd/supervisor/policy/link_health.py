@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
+from imexd.common.problem import Problem
+from imexd.common.text import listed
 from imexd.nvidia.imex import links
 from imexd.nvidia.imex.ctl import READY
 from imexd.nvidia.imex.links import Link, LinkReadings
 from imexd.peers.model import Member, Roster
-from imexd.problem import Problem
-from imexd.text import listed
 
 # IMEX reconnects by itself within 3 s, so a shorter gap is not news.
 GRACE = 5

@@ -6,18 +6,18 @@ Both are read by earlier and later versions. So keys may be added, and none may 
 import math
 from collections import Counter
 
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import Json, field
+from imexd.common.text import one_line
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.imex import version
 from imexd.peers.model import GIVEN, Candidate, View
 from imexd.peers.roster_json import roster_from_json, roster_to_json
-from imexd.problem import ImexdError, Problem
-from imexd.records import Json, field
 from imexd.status.model import Cause, Incident
 from imexd.supervisor.policy.events import Question
 from imexd.supervisor.policy.incidents import MOST, Incidents
 from imexd.supervisor.policy.launch import Launch
 from imexd.supervisor.policy.state import Run, State
-from imexd.text import one_line
 
 FORMAT = 1
 
@@ -168,6 +168,7 @@ def _incidents(past: Json) -> list[Incident]:
             code=one_line(field(entry, "code", ""), 40),
             cause=one_line(field(entry, "cause", "")),
             count=field(entry, "count", 1),
+            nodes=[one_line(str(node)) for node in field(entry, "nodes", [])],
         )
         for entry in field(past, "incidents", [])[-MOST:]
         if isinstance(entry, dict) and (at := _time(entry, "at")) is not None

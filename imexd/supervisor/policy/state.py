@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from imexd.common.problem import Problem
+from imexd.common.settings import USUAL_SLOTS
 from imexd.nvidia.fabric.history import FabricHistory
 from imexd.nvidia.imex.ctl import READY, Answer, Outcome
 from imexd.peers.model import NAMES, NOWHERE, Candidate, Roster, View
-from imexd.problem import Problem
-from imexd.settings import USUAL_SLOTS
 from imexd.status.model import Cause
 from imexd.supervisor.policy.events import Prepared, Question
 from imexd.supervisor.policy.incidents import Incidents

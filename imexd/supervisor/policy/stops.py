@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from imexd.common.problem import Problem
+from imexd.common.settings import Settings
 from imexd.nvidia.imex.ctl import WAITING_FOR_RECOVERY
-from imexd.peers.model import GIVEN
-from imexd.problem import Problem
-from imexd.settings import Settings
+from imexd.peers.model import GIVEN, Rival, Roster
 from imexd.status.model import Cause
 from imexd.supervisor.policy.state import Run, State, same_place
 
@@ -28,19 +28,31 @@ class Stop(NamedTuple):
         return 0, settings.stop_timeout
 
 
+def _is_taken(own: Roster, rival: Rival | None) -> bool:
+    return bool(rival and rival.answered and (rival.since, rival.node) < (own.since, own.me.node))
+
+
 def reasons_to_stop(state: State, run: Run, settings: Settings, now: float) -> Iterator[Stop]:
     own, roster = run.roster, state.roster
     if state.fabric.clique != own.clique:  # it changes only once a move has been confirmed
         why = f"the GPUs have moved from clique {own.clique} to {state.fabric.clique}"
         yield Stop(now, Cause.CLIQUE, Problem("clique-changed", why))
     # A new address that comes with a new given file is that file's change, and waits for it.
-    elif not roster or (
-        not same_place(own, roster) and (roster.addressing != GIVEN or roster.nodes == own.nodes)
+    elif (
+        not roster
+        or state.view.outvoted
+        or _is_taken(own, state.view.rival)
+        or (
+            not same_place(own, roster)
+            and (roster.addressing != GIVEN or roster.nodes == own.nodes)
+        )
     ):
         why = f"this node no longer has slot {own.me.slot} at {own.me.address}"
         yield Stop(now, Cause.SLOT, Problem("slot-lost", why))
     elif run.outdated_since is not None and not state.view.stale:
         at = min(state.nodes_changed_at + SETTLE, run.outdated_since + LONGEST_SETTLE)
+        if state.view.listed_at is not None:
+            at = max(at, state.view.listed_at + (120 if settings.peers == "clique" else 30))
         yield Stop(at, Cause.NODES, NODES_CHANGED)
 
     # Not a timer: only the end of a query, after a silence that we saw whole, is proof.

@@ -5,11 +5,10 @@ from collections.abc import Callable
 import anyio
 import structlog
 
-from imexd import probe
-from imexd.holder import wire
+from imexd.common.problem import Problem
+from imexd.holder import probe, wire
 from imexd.nvidia.imex import failures
 from imexd.nvidia.imex.log import DaemonLog, last_errors
-from imexd.problem import Problem
 from imexd.process.spawn import CANNOT_EXECUTE_FIX
 from imexd.supervisor.effects.holder import HolderLink
 from imexd.supervisor.policy import events

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import anyio
 
+from imexd.common.settings import Settings
 from imexd.holder.ports import ANOTHER, OURS
 from imexd.nvidia import calls
 from imexd.nvidia.imex import ctl, ports
 from imexd.nvidia.imex.ctl import Answer, Outcome
 from imexd.process.children import Children
 from imexd.process.spawn import Child
-from imexd.settings import Settings
 from imexd.supervisor.policy.state import Run
 from imexd.supervisor.watchers.holder import HolderWatch
 

@@ -6,13 +6,13 @@ from typing import TypeVar
 import anyio
 import anyio.abc
 
+from imexd.common.problem import Problem, unexpected
+from imexd.common.settings import Settings
 from imexd.nvidia import calls
 from imexd.nvidia.fabric.verdict import Reading, failed
 from imexd.nvidia.imex.ctl import Answer, Outcome
-from imexd.problem import Problem, unexpected
 from imexd.process.children import Children
 from imexd.process.spawn import Child
-from imexd.settings import Settings
 from imexd.supervisor.policy import events
 from imexd.supervisor.policy.events import Event, Question
 from imexd.supervisor.policy.state import Run

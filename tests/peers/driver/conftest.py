@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 
 from imexd.cli import driver
+from imexd.common.runtime import Runtime
 from imexd.kube.api import Api
 from imexd.peers.driver import factory
 from imexd.peers.model import Candidate, View
 from imexd.peers.own_pod import OwnPod
-from imexd.runtime import Runtime
 from tests.support.driver import DriverRack, OldRack
 
 

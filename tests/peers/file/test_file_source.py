@@ -3,10 +3,10 @@ import json
 
 import pytest
 
+from imexd.common.settings import Settings
 from imexd.peers.file.source import FilePeers
 from imexd.peers.model import Candidate
 from imexd.peers.roster_json import roster_from_json, roster_to_json
-from imexd.settings import Settings
 from tests.support.stepped import SteppedRuntime
 
 FIRST, SECOND = "127.5.0.1\npeer\n", "127.5.0.1\n127.5.0.3\n"

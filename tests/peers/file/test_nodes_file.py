@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from imexd.common.problem import ImexdError
 from imexd.peers.file import nodes_file as given
-from imexd.problem import ImexdError
 
 
 @pytest.mark.parametrize(

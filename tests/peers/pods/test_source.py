@@ -5,10 +5,10 @@ import time
 
 import pytest
 
+from imexd.common.settings import Settings
 from imexd.peers.model import CLIQUE_LABEL, NOWHERE, Candidate
 from imexd.peers.roster_json import roster_from_json, roster_to_json
 from imexd.peers.saved import Saved
-from imexd.settings import Settings
 from imexd.supervisor.connect import connect
 from tests.support.stepped import MemoryApi, SteppedRuntime
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from imexd.settings import Settings
+from imexd.common.settings import Settings
 from imexd.supervisor.policy import events
 from imexd.supervisor.policy.apply import lives, node, running
 from imexd.supervisor.policy.events import Event

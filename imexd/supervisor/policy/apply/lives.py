@@ -1,9 +1,9 @@
 """How one life of IMEX begins and ends, and when the next may."""
 
-from imexd.pacing import doubling
+from imexd.common.pacing import doubling
+from imexd.common.problem import Problem
+from imexd.common.settings import Settings
 from imexd.peers.model import View
-from imexd.problem import Problem
-from imexd.settings import Settings
 from imexd.status.model import Cause
 from imexd.supervisor.policy import events
 from imexd.supervisor.policy.events import Question

@@ -1,10 +1,10 @@
 """What is learnt of the node and its peers, and what has been told of it."""
 
+from imexd.common.pacing import doubling
+from imexd.common.problem import Problem
+from imexd.common.settings import Settings
 from imexd.nvidia.imex import version
-from imexd.pacing import doubling
 from imexd.peers.model import Candidate
-from imexd.problem import Problem
-from imexd.settings import Settings
 from imexd.supervisor.policy import events
 from imexd.supervisor.policy.events import Question
 from imexd.supervisor.policy.state import State, same_launch

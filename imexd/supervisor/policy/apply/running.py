@@ -1,9 +1,9 @@
 """What is learnt of a running IMEX, and when to ask again."""
 
+from imexd.common.pacing import doubling
+from imexd.common.problem import Problem
+from imexd.common.settings import Settings
 from imexd.nvidia.imex.ctl import Outcome
-from imexd.pacing import doubling
-from imexd.problem import Problem
-from imexd.settings import Settings
 from imexd.supervisor.policy import events
 from imexd.supervisor.policy.events import Question
 from imexd.supervisor.policy.state import Run, State, real_addresses

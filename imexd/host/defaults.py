@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from imexd import files
+from imexd.common import files
+from imexd.common.problem import Problem
+from imexd.common.settings import is_setting
+from imexd.common.text import listed
 from imexd.nvidia.devices import machine_root
-from imexd.problem import Problem
-from imexd.settings import is_setting
-from imexd.text import listed
 
 # Read as systemd does: no `export`, no comment after a value, and quotes only at a value's start.
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*+\""""

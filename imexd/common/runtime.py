@@ -4,10 +4,14 @@ import contextlib
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-from imexd.pacing import doubling
-from imexd.problem import Problem, unexpected
+from imexd.common.pacing import doubling
+from imexd.common.problem import Problem, unexpected
+
+K = TypeVar("K")
+T = TypeVar("T")
 
 _LONGEST_REST = 3600
 REST_AFTER_A_BUG = 5
@@ -92,3 +96,25 @@ class Runtime:
     ) -> Worker:
         """`work` returns the seconds until it wants to be called again, unless woken."""
         return Worker(job, work, crashed, finish)
+
+
+def run_blocking(calls: Mapping[K, Callable[[], T]], within: float) -> dict[K, T | Exception]:
+    """Make calls that may hang, side by side. Returns the result or error of each that ended.
+
+    No timeout bounds a name lookup or a stuck disk, so the others are left behind in their threads.
+    """
+    results: dict[K, T | Exception] = {}
+
+    def call(key: K) -> None:
+        try:
+            results[key] = calls[key]()
+        except Exception as error:
+            results[key] = error
+
+    deadline = time.monotonic() + within
+    threads = [threading.Thread(target=call, args=(key,), daemon=True) for key in calls]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return dict(results)

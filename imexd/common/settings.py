@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from imexd.probe import DEFAULT_STATE_DIR
-from imexd.problem import Problem, SettingError
+from imexd.common.problem import Problem, SettingError
+from imexd.holder.wire import DEFAULT_STATE_DIR
 
 USUAL_SLOTS, MAX_SLOTS = 18, 1024
 MAX_CHANNELS = 2048  # the driver's default

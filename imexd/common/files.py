@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from imexd.problem import ImexdError
+from imexd.common.problem import ImexdError
 
 MIB = 1024 * 1024
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypedDict
 
-from imexd.text import one_line
+from imexd.common.text import one_line
 
 
 class ProblemJson(TypedDict):
@@ -17,6 +17,8 @@ class Problem:
     code: str  # a stable name, listed in docs/troubleshooting.md
     cause: str
     fix: str = ""
+    nodes: tuple[str, ...] = ()  # the nodes that it is about; empty for the node that reports it
+    blocks: bool = False  # a job would fail because of it; otherwise it is only a warning
 
     def __post_init__(self) -> None:
         # Causes quote pods and tools, and end up in line-based files and on terminals.
@@ -27,6 +29,7 @@ class Problem:
         return f"{self.cause}. Fix: {self.fix}" if self.fix else self.cause
 
     def as_json(self) -> ProblemJson:
+        # Exactly these keys: imexd 0.2 passes them to a constructor, and fails on any other.
         return {"code": self.code, "cause": self.cause, "fix": self.fix}
 
 

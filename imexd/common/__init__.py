@@ -1,0 +1,1 @@
+"""What every other folder uses: settings, problems, and bounded reading of text and files."""

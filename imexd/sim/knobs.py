@@ -10,16 +10,22 @@ import time
 KERNEL = "simulated-kernel"  # the folder with the machine's own proc and dev
 CAPABILITY = "proc/driver/nvidia/capabilities/fabric-imex-mgmt"
 _STOCK_CONFIG = "/etc/nvidia-imex/config.cfg"
+_PACKAGE_VERSION = "2.0.0"
+LIBRARY = "libnvidia-imex.so.1"
 
 DEFAULTS = {
     "version": "580.95.05",
     "driver": "",  # the driver's version, if it is not IMEX's
+    # Any of version, log, matrix: where IMEX shows its package's number, as it may from 620.
+    "package-number": "",
+    "library": "",  # linked: IMEX and ctl need the root's libnvidia-imex.so.1, as they may from 620
     "clique": "5a1e0000-1111-4222-8333-00000000c0de.32766",
     "tray": "N/A",
     "address": "",  # the one interface address; else POD_IP, else whatever can be bound
     # Or no-fabric (an H200), absent (an A100), all-na (a broken GB200), in-progress, failed, lost,
-    # degraded, misconfigured, unassigned, hang, exit-N.
+    # degraded (an unhealthy route), low-bandwidth, misconfigured, unassigned, hang, exit-N.
     "smi": "fabric",
+    "job": "",  # on the GPUs: visible, or hidden (a container sees its memory, but no process)
     "recovery": "None",  # the GPUs' recovery action
     "smi-delay": "0",
     "start-delay": "1",
@@ -42,6 +48,9 @@ class Knobs:
 
     def __getitem__(self, name: str) -> str:
         return read(f"{self.root}/knobs/{name}") or DEFAULTS[name]
+
+    def version_shown(self, where: str) -> str:
+        return _PACKAGE_VERSION if where in self["package-number"].split() else self["version"]
 
     def record(self, event: str, detail: object = "") -> None:
         try:

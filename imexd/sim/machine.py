@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from imexd.common import files
 from imexd.nvidia import tools
-from imexd.sim.knobs import CAPABILITY, DEFAULTS, KERNEL, read
+from imexd.sim.knobs import CAPABILITY, DEFAULTS, KERNEL, LIBRARY, read
 
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); from imexd.sim.launcher import launch; "
@@ -78,8 +78,16 @@ class Machine:
             if (name := key.replace("_", "-")) not in DEFAULTS:
                 raise KeyError(f"no knob is called {name}; there are {', '.join(DEFAULTS)}")
             files.replace(self.root / "knobs" / name, str(value), "the simulator")
+        if knobs.get("library"):
+            self._install_libraries()
         if "devices" in knobs:
             self._boot(str(knobs["devices"]))
+
+    def _install_libraries(self) -> None:
+        """As on a host: NVIDIA's lie beside a libc that the image's programs cannot load."""
+        folder = self.root / f"usr/lib/{os.uname().machine}-linux-gnu"
+        for name in (LIBRARY, "libnvidia-ml.so.1", "libc.so.6"):
+            files.replace(folder / name, "simulated", "the simulator")
 
     def _boot(self, devices: str) -> None:
         if devices not in ("", "missing", "kernel"):

@@ -35,7 +35,7 @@ class Daemon:
 
     def run(self) -> int:
         heading = says.VERSION + ":" * (self._numbers >= (580,)) if self._gpu else says.NO_GPU
-        self.log.open(heading.format(self._version))
+        self.log.open(heading.format(self._knobs.version_shown("log")))
         own_id, address = self._identify()
         if not os.path.exists(self._persist):
             self.log(says.NO_IMPORTERS)
@@ -129,7 +129,9 @@ class Daemon:
 
     def _serve_commands(self, listener: socket.socket) -> None:
         # Two parts have been seen from 570, and three from 580.
-        parts = self._version.split(".")[: 3 if self._numbers >= (580,) else 2]
+        parts = self._knobs.version_shown("matrix").split(".")[
+            : 3 if self._numbers >= (580,) else 2
+        ]
         version = ".".join(parts) if self._gpu else "NO_GPU"
         while True:
             with contextlib.suppress(OSError), listener.accept()[0] as client:
@@ -210,8 +212,13 @@ def _is_local(address: str) -> bool:
 
 def main(knobs: Knobs, arguments: list[str]) -> int:
     config = read_config(knobs, arguments)
-    if config.get("DAEMONIZE", "1") != "0" and os.fork():
-        return 0
+    if config.get("DAEMONIZE", "1") != "0":
+        if os.fork():
+            return 0
+        os.setsid()
+        for stream in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    knobs.record("start", os.getpid())
     daemon = Daemon(knobs, config, gpu="--nogpu" not in arguments)
     try:
         return daemon.run()

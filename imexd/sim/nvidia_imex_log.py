@@ -63,13 +63,19 @@ GUESSED_MISMATCH = "NvGpu Library version does not match GPU Driver version {}"
 GUESSED_BIND = "Failed to bind {}: {}"
 GUESSED_STATE = "State: {}"
 
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+
 
 class Log:
     def __init__(self, config: dict[str, str]) -> None:
         self._config, self._file = config, 2
         self._recent: collections.deque[str] = collections.deque(maxlen=1000)
-        if name := config.get("LOG_FILE_NAME"):
-            self._file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._path = config.get("LOG_FILE_NAME", "")
+        self._rotating = threading.Lock()
+        if self._path:
+            self._file = os.open(self._path, _APPEND, 0o644)
+            if config.get("LOG_APPEND_TO_LOG") != "1":
+                os.ftruncate(self._file, 0)
 
     def __call__(self, message: str, level: str = "INFO") -> None:
         when, thread = time.strftime("%b %d %Y %H:%M:%S"), threading.get_native_id()
@@ -77,7 +83,13 @@ class Log:
         self.raw(line.encode())
 
     def raw(self, data: bytes) -> None:
-        os.write(self._file, data)
+        limit = float(self._config.get("LOG_FILE_MAX_SIZE", "1024")) * 2**20
+        with self._rotating:
+            if self._path and os.fstat(self._file).st_size > limit:
+                os.replace(self._path, f"{self._path}.1")  # the old file's name is a guess
+                os.close(self._file)
+                self._file = os.open(self._path, _APPEND, 0o644)
+            os.write(self._file, data)
 
     def open(self, heading: str) -> None:
         self.raw(_TO_CONSOLE.encode() * (self._file == 2))

@@ -24,8 +24,9 @@ _HEALTHY = {
     "Incorrect Configuration": "None",
     "Partition Assigned": "N/A",
 }
-# The last two values are guesses.
+# Only the values of "degraded" are from a capture.
 _AILMENTS = {
+    "low-bandwidth": {"Summary": "Limited Capacity", "Bandwidth": "Degraded"},
     "degraded": {"Summary": "Unhealthy", "Route Unhealthy": "True"},
     "misconfigured": {"Incorrect Configuration": "Incorrect Chassis Serial Number"},
     "unassigned": {"Partition Assigned": "False"},
@@ -33,6 +34,16 @@ _AILMENTS = {
 # The others are the name in lower case, with _ for a space.
 _TAGS = {"CliqueId": "cliqueId", "ClusterUUID": "clusterUuid", "Platform Info": "platformInfo"}
 Tree = dict[str, "str | Tree"]
+_JOB_MIB = 22072
+# Name in the text, XML tag, value.
+_PROCESS = (
+    ("GPU instance ID", "gpu_instance_id", "N/A"),
+    ("Compute instance ID", "compute_instance_id", "N/A"),
+    ("Process ID", "pid", "2180559"),
+    ("    Type", "type", "C"),
+    ("    Name", "process_name", "/opt/conda/bin/python"),
+    ("    Used GPU Memory", "used_memory", f"{_JOB_MIB} MiB"),
+)
 
 
 def _fabric(mode: str, clique: str) -> dict[str, str]:
@@ -48,7 +59,13 @@ def _fabric(mode: str, clique: str) -> dict[str, str]:
     return dict(zip(_FABRIC_KEYS, values, strict=True))
 
 
-def _gpu(mode: str, clique: str, tray: str, recovery: str, *, padded: bool) -> Tree:
+def _memory(job: str) -> Tree:
+    used = _JOB_MIB + 9 if job else 1  # idle GPUs have shown 0 to 50 MiB
+    sizes = {"Total": 189471, "Reserved": 742, "Used": used, "Free": 188729 - used}
+    return {name: f"{size} MiB" for name, size in sizes.items()}
+
+
+def _gpu(mode: str, clique: str, tray: str, recovery: str, job: str, *, padded: bool) -> Tree:
     health = _HEALTHY | _AILMENTS.get(mode, {})
     if mode in ("absent", "all-na", "no-fabric", "in-progress"):
         health = dict.fromkeys(health, "N/A")
@@ -64,6 +81,8 @@ def _gpu(mode: str, clique: str, tray: str, recovery: str, *, padded: bool) -> T
         "Platform Info": {"Tray Index": tray},
         "GPU Reset Status": {"State": "Disabled"},
         "GPU Recovery Action": recovery,
+        "FB Memory Usage": _memory(job),
+        "BAR1 Memory Usage": {"Total": "262144 MiB", "Used": "1 MiB", "Free": "262143 MiB"},
         **padding,
         "Fabric": {**_fabric(mode, clique), "Health": {**health}},
     }
@@ -78,14 +97,16 @@ def _elements(tree: Tree, depth: int) -> str:
     return text
 
 
-def _xml(driver: str, gpu: Tree, clocks: int) -> str:
+def _xml(driver: str, gpu: Tree, clocks: int, job: str) -> str:
     table = "".join(
         f"\t\t\t\t<supported_graphics_clock>{2062 - 7 * n} MHz</supported_graphics_clock>\n"
         for n in range(clocks)
     )
+    process: Tree = {tag: value for _, tag, value in _PROCESS}
+    processes: Tree = {"processes": {"process_info": process} if job == "visible" else {}}
     body = (
         f"{_elements(gpu, 2)}\t\t<supported_clocks>\n{table}\t\t</supported_clocks>\n"
-        "\t\t<processes>\n\t\t</processes>\n"
+        f"{_elements(processes, 2)}"
     )
     head = _elements({"Driver Version": driver, "Attached GPUs": str(len(_BUS_IDS))}, 1)
     gpus = "".join(f'\t<gpu id="{bus_id}">\n{body}\t</gpu>\n' for bus_id in _BUS_IDS)
@@ -101,9 +122,10 @@ def _lines(tree: Tree, depth: int) -> str:
     )
 
 
-def _text(driver: str, gpu: Tree) -> str:
+def _text(driver: str, gpu: Tree, job: str) -> str:
     head = _lines({"Driver Version": driver, "Attached GPUs": str(len(_BUS_IDS))}, 0)
-    section = _lines({**gpu, "Processes": "None"}, 1)
+    process: Tree = {name: value for name, _, value in _PROCESS}
+    section = _lines({**gpu, "Processes": process if job == "visible" else "None"}, 1)
     return head + "".join(f"GPU {bus_id}\n{section}\n" for bus_id in _BUS_IDS)
 
 
@@ -123,14 +145,15 @@ def report(
     driver: str,
     tray: str,
     recovery: str = "None",
+    job: str = "",
     *,
     padded: bool = False,
 ) -> str:
     """With `padded` it has a GB200's size: about 30 kB a GPU as XML, and 10 kB as text."""
     if "-q" not in arguments:
         return _csv(arguments, _fabric(mode, clique))
-    gpu = _gpu(mode, clique, tray, recovery, padded=padded)
-    return _xml(driver, gpu, 280 * padded) if "-x" in arguments else _text(driver, gpu)
+    gpu = _gpu(mode, clique, tray, recovery, job, padded=padded)
+    return _xml(driver, gpu, 280 * padded, job) if "-x" in arguments else _text(driver, gpu, job)
 
 
 def _recovery_action(knobs: Knobs) -> str:
@@ -158,7 +181,7 @@ def main(knobs: Knobs, arguments: list[str]) -> int:
         with open(capture, "rb") as file:
             sys.stdout.buffer.write(file.read())
     else:
-        facts = mode, knobs["clique"], driver, knobs["tray"], _recovery_action(knobs)
+        facts = mode, knobs["clique"], driver, knobs["tray"], _recovery_action(knobs), knobs["job"]
         print(report(arguments, *facts, padded=True), end="")
     if status == 14:
         print(f"WARNING: infoROM is corrupted at gpu {_BUS_IDS[0]}")

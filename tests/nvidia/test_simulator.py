@@ -1,6 +1,7 @@
 """The simulated binaries have the habits that imexd must cope with."""
 
 import fcntl
+import os
 import signal
 import socket
 import struct
@@ -140,3 +141,28 @@ def test_a_node_that_is_not_listed_is_told_so(node):
     errors = [line for line in logged(node) if "ERROR" in line or "WARNING" in line]
     problem = failures.explain(status, errors, served=False, imex="", driver="")
     assert (len(errors), problem.code) == (3, "imex-not-listed")
+
+
+def test_a_job_shows_as_memory_in_use_even_where_its_process_does_not(node):
+    def shown(job):
+        node.machine.set(job=job)
+        report = run(node, "nvidia-smi", "-q", "-x")
+        return "<used>22081 MiB</used>" in report, "<process_info>" in report
+
+    assert list(map(shown, ["", "hidden", "visible"])) == [(0, 0), (1, 0), (1, 1)]
+
+
+def test_with_a_stock_config_it_forks_away_and_rotates_its_log_file(node):
+    log = node.folder / "imex.log"
+    config = node.folder / "effective"
+    config.write_text(
+        f"DAEMONIZE=1\nIMEX_NODE_CONFIG_FILE={node.nodes_file}\nLOG_FILE_NAME={log}\n"
+        f"LOG_FILE_MAX_SIZE=0.001\nIMEX_CMD_BIND_INTERFACE_IP={node.address}\n"
+    )
+    assert run(node, "nvidia-imex", "-c", config) == ""
+    pid = int(until(lambda: node.machine.journal("start"))[0].detail)
+    try:
+        until(lambda: ask(node, "-q") == "READY\n")
+    finally:
+        os.kill(pid, signal.SIGKILL)
+    assert "IMEX version 580.95.05" in log.with_suffix(".log.1").read_text()

@@ -1,7 +1,13 @@
-"""What an IMEX version can do."""
+"""What an IMEX version can do.
+
+Up to driver 595, IMEX has its driver's number. From 620 its package has one of its own, such as
+2.0.0, and `--version`, the log and `ctl -N` may each show either.
+"""
 
 import re
 
+_LOWEST_DRIVER = (100,)  # a lower number is the package's own
+_OWN_PACKAGE_FROM = "620"
 _NAMES_FROM = (570, 158, 1)
 _SIGNAL_FROM = (580,)
 _STATED = re.compile(r"IMEX version (?:is: *)?(\d{1,5}(?:\.\d{1,5}){1,3})", re.ASCII)
@@ -16,19 +22,39 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall("[0-9]{1,5}", version))
 
 
+def is_package_number(version: str) -> bool:
+    return () < _numbers(version) < _LOWEST_DRIVER
+
+
+def effective(imex: str, driver: str) -> str:
+    """The driver version by which IMEX's abilities are judged. Either number may be unknown."""
+    if not is_package_number(imex):
+        return imex
+    # No older driver has such a package, so that much is known without nvidia-smi.
+    return driver if _numbers(driver) >= _LOWEST_DRIVER else _OWN_PACKAGE_FROM
+
+
 def same(one: str, other: str) -> bool:
-    """As far as both say: ctl can show 570.172 for 570.172.08, and NO_GPU for any version."""
-    return all(a == b for a, b in zip(_numbers(one), _numbers(other), strict=False))
+    """False only if they are known to differ.
+
+    ctl can show 570.172 for 570.172.08, and NO_GPU for any version. A package's number says
+    nothing about a driver's.
+    """
+    parts = zip(_numbers(one), _numbers(other), strict=False)
+    return is_package_number(one) != is_package_number(other) or all(a == b for a, b in parts)
 
 
 def refines(one: str, other: str) -> bool:
-    return same(one, other) and len(_numbers(one)) > len(_numbers(other))
+    """Whether `one` is `other` with more parts, or `other` has no number at all."""
+    shorter, longer = _numbers(other), _numbers(one)
+    return len(longer) > len(shorter) and longer[: len(shorter)] == shorter
 
 
 def takes_names(version: str) -> bool | None:
-    return _numbers(version) >= _NAMES_FROM if version else None
+    """Whether its nodes file may have host names. None if the version is unknown."""
+    return _numbers(effective(version, "")) >= _NAMES_FROM if version else None
 
 
 def takes_signal(version: str) -> bool:
-    """SIGUSR1 would kill an older daemon."""
-    return _numbers(version) >= _SIGNAL_FROM
+    """Whether SIGUSR1 makes it resolve names again. It would kill an older daemon."""
+    return _numbers(effective(version, "")) >= _SIGNAL_FROM

@@ -27,6 +27,7 @@ class Holder:
         self._record = ""
         self._public: Message = {}
         self._last_words = self._last_end = ""
+        self._quit: Message = {}
         self._told: Message | None = None  # None: no supervisor has attached
         self._relayed = 0
         self._is_own_verdict = False  # and not an earlier supervisor's
@@ -124,7 +125,7 @@ class Holder:
             self._is_own_verdict = True
             notify_systemd(f"READY=1\nSTATUS={message.get('systemd', '')}")
         elif kind == "quit":
-            self._last_words = f": {message['why']}"
+            self._last_words, self._quit = f": {message['why']}", message
             # Whatever the supervisor's trouble, it is no reason to end a running IMEX.
             if self.child and message["status"] and not daemon.process:
                 self.close(int(message["status"]), now)
@@ -176,6 +177,11 @@ class Holder:
             supervisor = "gone"
         else:
             supervisor = "frozen" if self._is_frozen(now) else "up" if self._is_up(now) else "new"
+        last_end = self._last_end if self.child else self._last_words.removeprefix(": ")
+        cause, fix = last_end, "if this lasts, read the log"
+        if self._quit and last_end.endswith(why := self._quit["why"]):
+            cause = last_end.removesuffix(why) + self._quit.get("cause", why)
+            fix = self._quit.get("fix", "")
         return {
             **self._state(),
             **self._public,
@@ -184,7 +190,9 @@ class Holder:
             "heard_at": str(self.heard_at),
             "supervisor": supervisor,
             "restarts_supervisor": "1" * bool(self.child),
-            "last_end": self._last_end if self.child else self._last_words.removeprefix(": "),
+            "last_end": last_end,
+            "last_cause": cause,
+            "last_fix": fix,
             "current": "1" * self._is_current(),
         }
 

@@ -37,10 +37,8 @@ def peek(state_dir: str, patience: float = _PATIENCE, **asked: str) -> wire.Mess
     """What the holder knows. If there is none to ask, `absent` says why."""
     link, received = _socket.socket(_socket.AF_UNIX), bytearray()
     link.settimeout(patience)
-    why = (
-        f"no supervisor is running in {state_dir}. "
-        "Fix: start `imexd run`, or set IMEXD_STATE_DIR to the folder it uses"
-    )
+    cause = f"no supervisor is running in {state_dir}"
+    fix = "start `imexd run`, or set IMEXD_STATE_DIR to the folder it uses"
     try:
         wire.at_socket_path(link.connect, f"{state_dir}/{wire.SOCKET_FILE}")
         link.sendall(wire.pack({"is": "peek", **asked}))
@@ -49,29 +47,36 @@ def peek(state_dir: str, patience: float = _PATIENCE, **asked: str) -> wire.Mess
             if message := wire.take(received):
                 return message
     except (TimeoutError, BlockingIOError):
-        why = f"imexd is frozen: its holder did not answer in {patience:g} s. Fix: restart it"
+        cause, fix = f"imexd is frozen: its holder did not answer in {patience:g} s", "restart it"
     except PermissionError as error:
-        why = f"cannot read {state_dir}: {error.strerror}. Fix: probe as the supervisor's user"
+        cause, fix = f"cannot read {state_dir}: {error.strerror}", "probe as the supervisor's user"
     except OSError:
         pass
     finally:
         link.close()
-    return {"absent": why}
+    return {"absent": cause, "fix": fix}
+
+
+def absence(seen: wire.Message) -> tuple[str, str] | None:
+    """Why no supervisor is at work, as a cause and a fix. None if one is."""
+    if "absent" in seen:
+        return seen["absent"], seen.get("fix", "")
+    if seen["supervisor"] == "up":
+        return None
+    imex = "; IMEX runs on" if seen["pid"] else ""
+    if seen["supervisor"] == "frozen":
+        return f"the supervisor has been frozen for {wire.FROZEN_AFTER} s{imex}", "restart it"
+    if seen["last_end"]:
+        # A 0.2 holder has only `last_end`, one sentence with the fix in it.
+        cause = seen.get("last_cause", seen["last_end"])
+        return f"the last supervisor {cause}{imex}", seen.get("last_fix", "")
+    if seen["supervisor"] == "gone" and not seen["restarts_supervisor"]:
+        return f"no supervisor is attached{imex}", "see why `imexd run` does not run"
+    return "the supervisor has not reported yet", ""
 
 
 def why_absent(seen: wire.Message) -> str:
-    """Why no supervisor is at work, or "" if one is."""
-    if "absent" in seen or seen["supervisor"] == "up":
-        return seen.get("absent", "")
-    imex = "; IMEX runs on" if seen["pid"] else ""
-    if seen["supervisor"] == "frozen":
-        return f"the supervisor has been frozen for {wire.FROZEN_AFTER} s{imex}. Fix: restart it"
-    if seen["last_end"]:
-        cause, _, fix = seen["last_end"].partition(". Fix: ")
-        return f"the last supervisor {cause}{imex}. Fix: {fix or 'if this lasts, read the log'}"
-    if seen["supervisor"] == "gone" and not seen["restarts_supervisor"]:
-        return f"no supervisor is attached{imex}. Fix: see why `imexd run` does not run"
-    return "the supervisor has not reported yet"
+    return ". Fix: ".join(filter(None, absence(seen) or ()))
 
 
 def judge(kind: str, seen: wire.Message) -> tuple[bool, str]:

@@ -58,7 +58,7 @@ class Node:
     def holder(self, part: Part) -> None:
         seen = self._seen = probe.peek(str(self.settings.state_dir), output="1")
         if "absent" in seen:
-            raise ValueError(seen["absent"].partition(". Fix: ")[0])
+            raise ValueError(seen["absent"])
         shown = {key: v for key, v in seen.items() if key not in ("output", "public.status")}
         part.say(json.dumps({"verdict": probe.why_absent(seen) or "up", **shown}, indent=2) + "\n")
 

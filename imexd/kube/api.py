@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import quote, urlencode
 
@@ -14,6 +15,8 @@ from imexd.common.records import Json, field
 from imexd.kube import credentials
 
 CONNECT_TIMEOUT, READ_TIMEOUT = 5, 15
+_LOG_IN = "your login has expired: log in again; in a pod, check the service account token"
+_GRANT = "grant that verb to the account; in a pod, `imexd doctor` checks each one"
 
 
 class ApiError(ImexdError):
@@ -59,27 +62,28 @@ class _Stream:
 class Api:
     """Safe to share between threads. Nothing is read until the first use."""
 
-    def __init__(self, context: str | None = None) -> None:
+    def __init__(self, context: str | None = None, kubeconfig: Path | str | None = None) -> None:
         self.errors: Counter[str] = Counter()
-        self._context = context
+        self._choice = credentials.Choice(context, str(kubeconfig) if kubeconfig else None)
         self._server: credentials.Server | None = None
 
     def connect(self) -> credentials.Server:
         if server := self._server:
             return server
         try:
-            self._server = server = credentials.find_server(self._context)
+            self._server = server = credentials.find_server(self._choice)
         except Exception as error:  # a bad file surfaces as a YAML, key or type error too
             raise ApiError(
                 0,
                 "api-credentials",
                 f"cannot load Kubernetes credentials: {error}",
-                "in a pod, mount the service account token; elsewhere set KUBECONFIG",
+                "in a pod, mount the service account token; elsewhere check the kubeconfig",
             ) from None
         return server
 
     def default_namespace(self) -> str:
-        return credentials.default_namespace(self._context)
+        self.connect()  # which explains a bad kubeconfig
+        return credentials.default_namespace(self._choice)
 
     def request(
         self,
@@ -178,8 +182,8 @@ def _root_cause(error: BaseException) -> str:
 
 def refusal(status: int, body: object, retry_after: int = 0) -> ApiError:
     code, fix = {
-        401: ("api-credentials", "check the service account token or the kubeconfig"),
-        403: ("api-forbidden", "grant that verb to the account; `imexd doctor` checks each one"),
+        401: ("api-credentials", _LOG_IN),
+        403: ("api-forbidden", _GRANT),
         404: ("api-not-found", "check POD_NAME and POD_NAMESPACE, and that the CRD is installed"),
     }.get(status, ("api-error", "if this lasts, check the API server's health and load"))
     cause = f"the API server answered {status}: {field(body, 'message', 'no message')}"

@@ -26,20 +26,27 @@ _SOCKET_OPTIONS = [
 ]
 
 
+class Choice(NamedTuple):
+    """kubectl's flags of the same names."""
+
+    context: str | None = None
+    kubeconfig: str | None = None
+
+
 class Server(NamedTuple):
     url: str
     pool: urllib3.PoolManager
     identity: Callable[[], dict[str, str]]  # headers, asked for anew since tokens rotate
 
 
-def _in_cluster(context: str | None) -> bool:
-    chosen = context or os.environ.get("KUBECONFIG")
+def _in_cluster(choice: Choice) -> bool:
+    chosen = any(choice) or os.environ.get("KUBECONFIG")
     return not chosen and bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
 
 
-def find_server(context: str | None) -> Server:
+def find_server(choice: Choice) -> Server:
     proxied = any(name.lower() in ("https_proxy", "http_proxy", "all_proxy") for name in os.environ)
-    return _from_pod() if _in_cluster(context) and not proxied else _from_package(context)
+    return _from_pod() if _in_cluster(choice) and not proxied else _from_package(choice)
 
 
 def _from_pod() -> Server:
@@ -56,16 +63,16 @@ def _from_pod() -> Server:
     return Server(f"https://{f'[{host}]' if ':' in host else host}:{port}", pool, identity)
 
 
-def _from_package(context: str | None) -> Server:
+def _from_package(choice: Choice) -> Server:
     from kubernetes import config
     from kubernetes.client.configuration import Configuration
     from kubernetes.client.rest import RESTClientObject
 
     loaded: Any = Configuration()
-    if _in_cluster(context):
+    if _in_cluster(choice):
         config.load_incluster_config(client_configuration=loaded)
     else:
-        config.load_kube_config(client_configuration=loaded, context=context, persist_config=False)
+        config.load_kube_config(_files(choice), choice.context, loaded, persist_config=False)
     loaded.connection_pool_maxsize, loaded.socket_options = _CONNECTIONS, _SOCKET_OPTIONS
     pool = RESTClientObject(loaded).pool_manager
     if loaded.verify_ssl and loaded.ssl_ca_cert:
@@ -77,6 +84,13 @@ def _from_package(context: str | None) -> Server:
     return Server(loaded.host, pool, identity)
 
 
+def _files(choice: Choice) -> str | None:
+    """The package would skip a missing file, and then say only that it found no configuration."""
+    if choice.kubeconfig:
+        Path(choice.kubeconfig).stat()
+    return choice.kubeconfig or os.environ.get("KUBECONFIG") or None
+
+
 def _trusting(authority: Path | str) -> ssl.SSLContext:
     tls = ssl.create_default_context(cafile=authority)
     # Python 3.13's strict default rejects the CAs of older clusters, which kubectl takes.
@@ -84,13 +98,13 @@ def _trusting(authority: Path | str) -> ssl.SSLContext:
     return tls
 
 
-def default_namespace(context: str | None) -> str:
-    if _in_cluster(context):
+def default_namespace(choice: Choice) -> str:
+    if _in_cluster(choice):
         with contextlib.suppress(OSError):
             return (ACCOUNT / "namespace").read_text().strip()
         return "default"
     from kubernetes.config.kube_config import list_kube_config_contexts
 
-    contexts, current = list_kube_config_contexts()
-    chosen = next((each for each in contexts if each["name"] == context), current)
+    contexts, current = list_kube_config_contexts(_files(choice))
+    chosen = next((each for each in contexts if each["name"] == choice.context), current)
     return field(chosen, "context.namespace", "default")

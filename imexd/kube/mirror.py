@@ -69,7 +69,7 @@ class Mirror(Generic[T]):
         self._must_list, self._doubted = True, False
         self._lock = threading.Lock()
         self._watch: Watch | None = None
-        self._listed_at = self._opened_at = self._ends_at = self._retry_at = 0.0
+        self.listed_at = self._opened_at = self._ends_at = self._retry_at = 0.0
         self._backoff = Backoff(runtime.random)
         job = f"watching {path.rpartition('/')[2]}"
         self._worker = runtime.worker(job, self._pass, self._start_over, self._close_watch)
@@ -144,14 +144,14 @@ class Mirror(Generic[T]):
             newer = [each for each in self._written if version_of(each) > self._position]
             for resource in (*field(answer, "items", []), *newer):
                 self._put(resource)
-        self.listed, self._doubted, self._listed_at = self.listed + 1, False, self._runtime.now()
+        self.listed, self._doubted, self.listed_at = self.listed + 1, False, self._runtime.now()
         self._changed()
 
     def _open_watch(self) -> None:
         query = {"resourceVersion": str(self._position), "allowWatchBookmarks": "true"}
         seconds = self._runtime.random.randint(*WATCH_SECONDS)
         if self._doubted:
-            seconds = max(1, round(self._listed_at + _LIST_GAP - self._runtime.now()))
+            seconds = max(1, round(self.listed_at + _LIST_GAP - self._runtime.now()))
         self._watch = self._api.watch(
             self._path, {**self._selector, **query}, seconds, self._worker.wake
         )
@@ -177,7 +177,7 @@ class Mirror(Generic[T]):
 
     def _watch_ended(self, now: float) -> None:
         self._doubted |= abs(now - self._ends_at) >= _PUNCTUAL
-        if self._doubted and now >= self._listed_at + _LIST_GAP - _PUNCTUAL:
+        if self._doubted and now >= self.listed_at + _LIST_GAP - _PUNCTUAL:
             self._start_over(self.problem)
             return
         self._close_watch()

@@ -11,7 +11,7 @@ from imexd.common.runtime import Backoff, Runtime
 from imexd.common.settings import USUAL_SLOTS, Settings
 from imexd.kube.api import Api, ApiError
 from imexd.peers.membership import Membership, Step
-from imexd.peers.model import Candidate, Roster, View
+from imexd.peers.model import IPS, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.saved import Saved, pod_identity
 
@@ -20,6 +20,14 @@ _CATCH_UP_AFTER = 1.0
 # A larger clique has both more changes and more work for each. Taking them in batches keeps a
 # node's cost from growing with the square of its size.
 _REST_PER_MEMBER = 0.002
+
+
+def _place(roster: Roster | None) -> object:
+    return roster and (roster.clique, roster.nodes, roster.me.slot, roster.since)
+
+
+def _has_lost(view: View) -> bool:
+    return bool(view.outvoted or (view.roster and view.rival and view.rival.outranks(view.roster)))
 
 
 class ClusterPeers:
@@ -43,6 +51,9 @@ class ClusterPeers:
         self._joined: Candidate | None = None
         self._membership: Membership | None = None
         self._last_known = View()
+        self._kept = adopted
+        self._last_list = 0.0
+        self._listed_while_kept: float | None = None
         self._serving: bool | None = None
         self._failure: Problem | None = None
         self._backoff = Backoff(runtime.random)
@@ -62,7 +73,9 @@ class ClusterPeers:
         self._worker.start()
 
     def keep(self, running: Roster | None) -> None:
-        """The last view's roster stands in for it."""
+        before, self._kept = self._kept, running
+        if _place(before) != _place(running):
+            self._worker.wake()
 
     def set_serving(self, serving: bool) -> None:
         if serving != self._serving:
@@ -95,22 +108,27 @@ class ClusterPeers:
         return min(rest, look_again)
 
     def _look(self) -> Step:
-        candidate, held = self._candidate, self.view.roster
-        if held and candidate and held.clique != candidate.clique:
-            held = None
+        kept, candidate = self._kept, self._target()
+        held = self._held(kept)
         membership = self._membership if candidate == self._joined else None
         mirrors = membership.mirrors if membership else ()
         outdated = next((mirror.problem for mirror in mirrors if mirror.problem), None)
         trouble = outdated or self._failure
         if membership and all(mirror.listed for mirror in mirrors) and not outdated:
-            step = membership.step(held, serving=self._serving)
+            step = membership.step(held, kept or held, serving=self._serving)
+            if not kept and _has_lost(step.view):
+                step = membership.step(None, None, serving=self._serving)
+            last_list = max((mirror.listed_at for mirror in mirrors), default=0)
+            if kept and last_list != self._last_list:
+                self._listed_while_kept = last_list
+            self._last_list = last_list
             self._last_known = step.view
             self._saved = self._saved._replace(pod_uid="")  # the API server now knows better
         elif held and held == self._last_known.roster:
-            step = Step(self._last_known)
+            step = Step(self._last_known._replace(rival=None, outvoted=None))
         else:
             step = Step(View(held or (self._saved_roster() if trouble else None)))
-        view = step.view
+        view = step.view._replace(listed_at=self._listed_while_kept)
         if trouble and view.roster:
             view = view._replace(warnings=(trouble, *view.warnings))
         elif trouble:
@@ -120,6 +138,21 @@ class ClusterPeers:
             self._changed(self.view)
         return step
 
+    def _target(self) -> Candidate | None:
+        """The clique to be in. A running IMEX keeps this node in its own."""
+        kept, candidate = self._kept, self._candidate
+        return self._joined if kept and candidate and kept.clique != candidate.clique else candidate
+
+    def _held(self, kept: Roster | None) -> Roster | None:
+        """The roster whose slot to defend: the last view's, unless IMEX runs in another slot."""
+        last, candidate = self.view.roster, self._candidate
+        if not kept:
+            moved = last and candidate and last.clique != candidate.clique
+            return None if moved or _has_lost(self.view) else last
+        by_address = last and last.addressing == kept.addressing == IPS
+        follows = last and last.clique == kept.clique and by_address
+        return last if follows or _place(last) == _place(kept) else kept
+
     def _saved_roster(self) -> Roster | None:
         """What this very pod had before its container was restarted."""
         roster, settings = self._saved.roster, self._settings
@@ -128,12 +161,12 @@ class ClusterPeers:
         if not (roster and same_pod and same_clique and settings.pod_ip in ("", roster.me.address)):
             return None
         # A claim on a pod outlives its IMEX. Under NVIDIA's driver, it is the IMEX that counts.
-        since = roster.since if settings.peers == "pods" else self._runtime.wall()
+        since = roster.since if settings.peers == "pods" else round(self._runtime.wall(), 3)
         return dataclasses.replace(roster, since=since)
 
     def _write(self, step: Step, now: float) -> float:
         self._api.connect()
-        if (candidate := self._candidate) and candidate != self._joined:
+        if (candidate := self._target()) and candidate != self._joined:
             self._move_to(candidate)
             return 0
         if step.write and self._membership:

@@ -69,9 +69,13 @@ class Rival(NamedTuple):
     since: float  # from when it says that it has had the slot, on the wall clock
     answered: bool  # it renewed its claim after seeing ours, so it is no leftover of a backup
 
+    def outranks(self, own: Roster) -> bool:
+        """Of two live claims to one slot the older wins. The names break a tie."""
+        return self.answered and (self.since, self.node) < (own.since, own.me.node)
+
 
 class View(NamedTuple):
-    """With no roster IMEX must not run, and `wait` says why. Trouble never takes one away."""
+    """What a source has seen. Without a roster no IMEX can start, and `wait` says why."""
 
     roster: Roster | None = None
     wait: Problem = Problem("joining", "looking for this node's peers")

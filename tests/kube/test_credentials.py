@@ -46,3 +46,22 @@ def test_the_servers_own_404_is_believed(rack, account, resource):
         with pytest.raises(ApiError) as raised:
             Api().request("GET", path)
         assert raised.value.status == 404
+
+
+def test_a_given_kubeconfig_wins_over_the_pods_account(rack, account):
+    path = rack.cluster.write_kubeconfig(account / "config", {"token": rack.cluster.admin_token})
+    assert Api(kubeconfig=path).request("GET", path_of("secrets", rack.namespace))["items"] == []
+    with pytest.raises(ApiError, match=r"No such file.*absent"):
+        Api(kubeconfig=account / "absent").default_namespace()
+
+
+@pytest.mark.parametrize(
+    ("expired", "code", "fix"),
+    [(True, "api-credentials", "log in again"), (False, "api-forbidden", "grant that verb")],
+)
+def test_an_expired_login_is_told_from_a_missing_permission(rack, account, expired, code, fix):
+    user = {"token": "expired" if expired else rack.token}
+    api = Api(kubeconfig=rack.cluster.write_kubeconfig(account / "config", user))
+    with pytest.raises(ApiError, match=fix) as raised:
+        api.request("GET", path_of("secrets", rack.namespace))
+    assert raised.value.problem.code == code

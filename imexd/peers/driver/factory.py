@@ -36,7 +36,7 @@ class EmptyLabel:
         labels = {settings.domain_label: pod.enter(""), CLIQUE_LABEL: ""}
         self._pods = PodSurvey(api, runtime, settings, pod, labels)
 
-    def step(self, held: Roster | None, *, serving: bool | None) -> Step:
+    def step(self, held: Roster | None, running: Roster | None, *, serving: bool | None) -> Step:
         return self._pods.upkeep(View(), None, None, disputed=False)
 
     def pause_after_conflict(self, write_took: float) -> float:

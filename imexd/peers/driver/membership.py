@@ -1,8 +1,4 @@
-"""Membership through a row of NVIDIA's driver, side by side with its Go daemon.
-
-A held roster with names keeps them and its slot whatever anybody writes. It is given up in one
-case: another node proves that it has run the same slot for longer.
-"""
+"""Membership through a row of NVIDIA's driver, side by side with its Go daemon."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +13,7 @@ from imexd.peers.driver.join_queue import JoinQueue
 from imexd.peers.driver.rows import Rows
 from imexd.peers.driver.survey import ROUTINE, PodSurvey
 from imexd.peers.driver.tables import CliqueTable, DomainTable, Table
-from imexd.peers.membership import Relists, Step
+from imexd.peers.membership import Step
 from imexd.peers.model import (
     CLIQUE_LABEL,
     IPS,
@@ -31,7 +27,6 @@ from imexd.peers.model import (
 from imexd.peers.own_pod import OwnPod
 
 _LONGEST_PAUSE = 2
-_OWNERS_HAVE_LOOKED = 120  # even those whose connection had gone silent
 _ATTEMPTS_TO_LEAVE = 20
 _JOINING = View(wait=Problem("joining", "adding this node's row to the driver's list"))
 _ROW_WRONG = Problem("row-wrong", "this node's row was removed or changed, and is being put back")
@@ -64,11 +59,9 @@ class RowMembership:
             else CliqueTable(api, runtime, pod, labels, changed)
         )
         self.mirrors = (self._table.mirror,)
-        self._relists, self._doubt = Relists(self._table.mirror, _OWNERS_HAVE_LOOKED), 0.0
 
-    def step(self, held: Roster | None, *, serving: bool | None) -> Step:
+    def step(self, held: Roster | None, running: Roster | None, *, serving: bool | None) -> Step:
         resource, clique = self._table.resource(), self._candidate.clique
-        self._doubt = self._relists.doubt_left(held, self._runtime.now())
         if absence := self._table.absence(resource):
             return self._look_for_table(View(held, absence, (absence,) if held else ()))
         if not held and self._addressing == NAMES and self._candidate.names_work is False:
@@ -85,14 +78,13 @@ class RowMembership:
         )
         if not self._pods.is_answered(question):
             return Step(View(held) if held else _JOINING, survey)
-        if held and rival is not None and self._pods.came_first(rival, held):
-            cause = f"node {rival} has run slot {held.me.slot} for longer"
-            return Step(View(wait=Problem("joining", cause)), look_again_in=0)
 
         joining = not held and bool(clique)
         barred = self._pods.ending() or self._pods.overlap(row_address, joining=joining)
         if held:
-            step = self._stay(resource, seen, held, barred, serving)
+            step = self._stay(resource, seen, held, running or held, barred, serving)
+            if rival is not None:
+                step = step._replace(view=step.view._replace(rival=self._pods.rival(rival, held)))
         else:
             step = Step(View(wait=barred)) if barred else self._join(resource, seen)
         if step.write or step.look_again_in is not None:
@@ -151,13 +143,19 @@ class RowMembership:
             return Step(_JOINING, write)
         view = View(wait=lines.problem) if lines.problem else _JOINING
         if lines.nodes:
-            view = View(self._roster(seen, index, lines.nodes, self._runtime.wall()))
+            view = View(self._roster(seen, index, lines.nodes, round(self._runtime.wall(), 3)))
         return Step(view, self._status_write(resource, status))
 
     def _stay(
-        self, resource: Json, seen: Rows, held: Roster, barred: Problem | None, serving: bool | None
+        self,
+        resource: Json,
+        seen: Rows,
+        held: Roster,
+        running: Roster,
+        barred: Problem | None,
+        serving: bool | None,
     ) -> Step:
-        index, lines = self._index(seen, held), self._lines(resource, seen, held)
+        index, lines = self._index(seen, held), self._lines(resource, seen, running)
         roster = self._roster(seen, index, lines.nodes, held.since)
         warnings = [barred, lines.problem, self._contest(seen, held), *seen.misfits]
         view = View(roster, warnings=tuple(filter(None, warnings)))
@@ -168,7 +166,10 @@ class RowMembership:
         is_ours = field(row, "ipAddress", "") == self._address
         if barred and not is_ours:
             dropped = Problem(
-                "pod-dropped", f"peers no longer count this pod: {barred.cause}", barred.fix
+                "pod-dropped",
+                f"peers no longer count this pod: {barred.cause}",
+                barred.fix,
+                blocks=True,
             )
             return Step(View(roster, barred, (dropped, *view.warnings[1:]), stale=True))
         if not barred and (
@@ -192,8 +193,7 @@ class RowMembership:
 
     def _lines(self, resource: Json, seen: Rows, held: Roster | None) -> nodes_file.Lines:
         if self._addressing == IPS:
-            lines = nodes_file.addresses(resource, seen, held, self._address, self._pods.digests)
-            return lines._replace(nodes=held.nodes) if held and self._doubt else lines
+            return nodes_file.addresses(resource, seen, held, self._address, self._pods.digests)
         return self._names.lines(resource, held, self._pods.digests)
 
     def _roster(self, seen: Rows, index: int, nodes: tuple[str, ...], since: float) -> Roster:

@@ -41,7 +41,7 @@ def read(rows: list[Json], clique: str, slots: int, own_node: str, key: str = "n
             continue
         if node != own_node:
             fix = "delete its daemon pod, so that it writes its row again"
-            misfits.append(Problem("misfit", f"node {node} is left out: {why}", fix))
+            misfits.append(Problem("misfit", f"node {node} is left out: {why}", fix, (node,)))
     return Rows(members, holders, tuple(addresses), tuple(misfits))
 
 

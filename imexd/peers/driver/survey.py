@@ -16,7 +16,7 @@ from imexd.common.settings import Settings
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import from_cache, version_of, with_labels
 from imexd.peers.membership import Step
-from imexd.peers.model import CLIQUE_LABEL, IPS, Roster, View
+from imexd.peers.model import CLIQUE_LABEL, IPS, Rival, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import FORMAT, SLOT_ANNOTATION, Claim, Pod, annotation, parse_pod
 
@@ -91,16 +91,12 @@ class PodSurvey:
                 return Problem("pod-overlap", cause, "delete the pod that runs no job's IMEX")
         return None
 
-    def came_first(self, rival: str, held: Roster) -> bool:
-        """Whether that node proves that it ran our slot before we did, and still does.
-
-        Its claim must answer ours. One that a restored backup brought back does not.
-        """
-        ours = _milliseconds(held.since)
-        return any(
-            node == rival and (since, node) < (ours, held.me.node) and ours in answered
-            for node, since, answered in self._claims_on(held.me.slot)
-        )
+    def rival(self, node: str, held: Roster) -> Rival:
+        """That node's claim to our slot. NVIDIA's daemon makes none, and so never answers."""
+        for claimant, since, answered in self._claims_on(held.me.slot):
+            if claimant == node:
+                return Rival(node, since / 1000, _milliseconds(held.since) in answered)
+        return Rival(node, math.inf, answered=False)
 
     def _claims_on(self, slot: int) -> Iterator[tuple[str, int, list[object]]]:
         """The node, its claim's time, and the times of the claims that it has seen."""

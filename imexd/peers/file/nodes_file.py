@@ -12,11 +12,30 @@ from imexd.common.text import content_lines, decode, listed, one_line
 from imexd.peers.model import clean_address, is_loopback
 
 LIMIT = files.MIB
+WITHDRAWN = "no-nodes-file"  # emptied or deleted, which is how a scheduler ends a job
 _HOST_NAME = re.compile(r"(?=.{1,253}$)(\w[\w-]{0,62}\.)*(?!\d+\.?$)\w[\w-]{0,62}\.?", re.ASCII)
 
 
 def _bad(path: Path, cause: str, fix: str) -> ImexdError:
     return ImexdError("bad-nodes-file", f"nodes file {path}: {cause}", fix)
+
+
+def _withdrawn(path: Path, cause: str) -> ImexdError:
+    fix = (
+        "nothing, if a scheduler writes it for each job and this node is idle; "
+        "otherwise list the clique's nodes there, one address a line, or set IMEXD_NODES_FILE"
+    )
+    return ImexdError(WITHDRAWN, f"nodes file {path}: {cause}", fix)
+
+
+def read(path: Path) -> bytes:
+    fix = "make it a readable file with one address a line, or set IMEXD_NODES_FILE"
+    try:
+        return files.read_limited(path, LIMIT, "nodes file", fix)
+    except ImexdError as error:
+        if isinstance(error.__context__, FileNotFoundError):
+            raise _withdrawn(path, "there is no such file") from None
+        raise ImexdError("bad-nodes-file", error.problem.cause, fix) from None
 
 
 def parse(data: bytes, path: Path) -> dict[str, int]:
@@ -34,7 +53,7 @@ def parse(data: bytes, path: Path) -> dict[str, int]:
             raise _bad(path, cause, "list only the nodes of this NVLink clique")
         nodes[node] = number
     if not nodes:
-        raise _bad(path, "it lists no node", "write one IP address or host name a line")
+        raise _withdrawn(path, "it lists no node")
     return nodes
 
 

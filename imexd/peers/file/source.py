@@ -1,14 +1,11 @@
 """The peer source for a given nodes file. It needs no cluster."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
-from imexd.common import files
 from imexd.common.problem import ImexdError, Problem
 from imexd.common.runtime import Runtime
 from imexd.common.settings import Settings
-from imexd.common.text import content_lines, decode
 from imexd.holder.probe import signature
 from imexd.peers.file import nodes_file
 from imexd.peers.model import GIVEN, Candidate, Member, Roster, View
@@ -19,8 +16,7 @@ _RETRY_BAD_FILE = 5  # a name may come to resolve, or an interface to be up
 
 
 def read_roster(path: Path, settings: Settings, clique: str) -> Roster:
-    fix = "write this clique's nodes there, one address a line, or set IMEXD_NODES_FILE"
-    nodes = nodes_file.parse(files.read_limited(path, nodes_file.LIMIT, "nodes file", fix), path)
+    nodes = nodes_file.parse(nodes_file.read(path), path)
     own, address = nodes_file.find_self(nodes, path, settings.pod_ip, settings.hosts_file)
     me = Member(list(nodes).index(own), own, address)
     peers = tuple(Member(slot, node, node) for slot, node in enumerate(nodes) if node != own)
@@ -39,6 +35,7 @@ class FilePeers:
         self.view, self._runtime = View(adopted), runtime
         self._settings, self._path, self._changed = settings, path, changed
         self._worker = runtime.worker("reading the nodes file", self._poll, self._refuse)
+        self._kept = adopted
         self._clique = ""
         self._last_seen = ""
         self._retry_at: float | None = None
@@ -51,7 +48,7 @@ class FilePeers:
         """There is nothing to load."""
 
     def keep(self, running: Roster | None) -> None:
-        """The file decides the slots."""
+        self._kept = running
 
     def set_serving(self, serving: bool) -> None:
         """There is nobody to tell."""
@@ -74,9 +71,9 @@ class FilePeers:
         try:
             roster = read_roster(self._path, self._settings, self._clique)
         except ImexdError as error:
-            self._refuse(error.problem, withdrawn=_is_withdrawn(self._path))
+            self._refuse(error.problem)
             return
-        held = self.view.roster
+        held = self._kept or self.view.roster
         unchanged = held and (held.clique, held.nodes) == (roster.clique, roster.nodes)
         if held and unchanged and nodes_file.can_bind(held.me.address):
             roster = held  # a name that resolves otherwise now has not moved a running IMEX
@@ -84,20 +81,12 @@ class FilePeers:
             self.view, self._retry_at = View(roster, given_signature=self._last_seen), None
             self._changed(self.view)
 
-    def _refuse(self, problem: Problem, *, withdrawn: bool = False) -> None:
+    def _refuse(self, problem: Problem) -> None:
         """A bad file leaves a running daemon with the nodes it has."""
-        roster = self.view.roster
+        roster = self._kept or self.view.roster
         if roster and roster.clique != self._clique:
             roster = None
-        stale = bool(roster) and (withdrawn or self.view.stale)
+        stale = bool(roster) and (problem.code == nodes_file.WITHDRAWN or self.view.stale)
         self.view = View(roster, problem, (problem,) if roster else (), self._last_seen, stale)
         self._retry_at = self._runtime.now() + _RETRY_BAD_FILE
         self._changed(self.view)
-
-
-def _is_withdrawn(path: Path) -> bool:
-    """Emptying or deleting the file is how a scheduler says that the job is over."""
-    try:
-        return not any(content_lines(decode(files.read_limited(path, nodes_file.LIMIT, "", ""))))
-    except ImexdError:
-        return not os.path.exists(path)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from imexd.common.problem import Problem
-from imexd.peers.model import Member, Roster, is_loopback
+from imexd.peers.model import Member, Rival, Roster, is_loopback
 from imexd.peers.pods.objects import Claim, Lease, Pod
 
 
@@ -27,6 +27,10 @@ def terms_of(claim: Claim) -> Terms:
 def seniority(pod: Pod, claim: Claim) -> tuple[float, str]:
     """Least is oldest. A claim cannot be older than its pod, whose time the server has set."""
     return claim.since if claim.since >= pod.created else pod.created + 1, pod.node
+
+
+def majority_terms(live: list[Pod], leases: Mapping[int, Lease]) -> Terms | None:
+    return Census(live, leases).terms
 
 
 class Census:
@@ -64,6 +68,7 @@ class Census:
                 self.misfits[pod.node] = (
                     f"it has {terms_of(claim)}, and the clique has {self.terms}"
                 )
+        self.rival: Rival | None = None
         self.holders = {slot: self._settle(slot, each) for slot, each in rivals.items()}
         self.slot_of = {pod.node: slot for slot, pod in self.holders.items()}
 
@@ -93,9 +98,14 @@ class Census:
         seated = next((pod for pod in pods if self._seat_of(pod.node) == slot), None)
         holder = next((pod for pod, claim in oldest_first if self._has_lease(pod, claim)), None)
         winner = seated or holder or pods[0]
-        if seated and holder and self._leases[slot].proven:
+        if seated and slot == self._own_slot:
+            others = [each for each in oldest_first if each[0] is not seated]
+            for pod, claim in sorted(others, key=lambda each: each[0] is not holder)[:1]:
+                answered = pod is holder and self._leases[slot].proven
+                self.rival = Rival(pod.node, seniority(pod, claim)[0], answered)
+        elif seated and holder and self._leases[slot].proven:
             older = pods.index(holder) < pods.index(seated)
-            winner = holder if older or (holder.serving and slot != self._own_slot) else seated
+            winner = holder if older or holder.serving else seated
         for pod, _ in oldest_first:
             if pod is not winner:
                 self.misfits[pod.node] = f"it claims slot {slot}, which {winner.node} holds"
@@ -117,7 +127,7 @@ class Census:
     def warnings(self, own_node: str) -> tuple[Problem, ...]:
         fix = "run `imexd status` in its pod; give it the settings of the others, or delete it"
         return tuple(
-            Problem("misfit", f"node {node} is left out: {why}", fix)
+            Problem("misfit", f"node {node} is left out: {why}", fix, (node,))
             for node, why in sorted(self.misfits.items())
             if node != own_node
         )

@@ -40,8 +40,8 @@ class Ledger:
         self.leases = known
 
     def awaits_proof(self) -> bool:
-        """Whether time alone will prove a holder."""
-        return any(not at.proven for slot, at in self.leases.items() if slot != self._own_slot)
+        """Whether time alone will prove a holder, or end a proof."""
+        return any(at.proven == (slot == self._own_slot) for slot, at in self.leases.items())
 
     def wrote(self, lease: Lease, now: float) -> None:
         before = self.leases.get(lease.slot)

@@ -8,14 +8,14 @@ from imexd.common.runtime import Runtime
 from imexd.common.settings import Settings
 from imexd.kube.api import Api, path_of
 from imexd.kube.mirror import Mirror, with_labels
-from imexd.peers.membership import Relists, Step
+from imexd.peers.membership import Step
 from imexd.peers.model import CLIQUE_LABEL, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods import objects, slots
 from imexd.peers.pods.ledger import UNCHALLENGED, Ledger
 from imexd.peers.pods.objects import Lease
 
-_LOOK_AGAIN = _KUBELETS_HAVE_LOOKED = 30
+_LOOK_AGAIN = 30
 
 
 class PodMembership:
@@ -50,17 +50,16 @@ class PodMembership:
         pods, leases = path_of("pods", pod.namespace), path_of("leases", pod.namespace)
         self._pods = Mirror(api, runtime, pods, selector, self._read_pod, changed, pod.version)
         self._leases = Mirror(api, runtime, leases, selector, self._read_lease, changed)
-        self._relists = Relists(self._pods, _KUBELETS_HAVE_LOOKED)
         self.mirrors = (self._pods, self._leases)
 
-    def step(self, held: Roster | None, *, serving: bool | None) -> Step:
+    def step(self, held: Roster | None, running: Roster | None, *, serving: bool | None) -> Step:
         now, pods = self._runtime.wall(), self._pods.items()
         self._established = bool(held) and (self._established or bool(serving))
         self._ledger.update(
             self._leases.items(), held.me.slot if held else None, self._runtime.now()
         )
         view, write = slots.plan(
-            self._me, pods, self._ledger.leases, held, now, established=self._established
+            self._me, pods, self._ledger.leases, held, running, now, established=self._established
         )
         if all(pod.uid != self._pod.uid for pod in pods):
             return self._while_unlisted(view, held)
@@ -70,10 +69,6 @@ class PodMembership:
         elif write:
             action = functools.partial(self._write_claim, write.claim)
         deadlines = [pod.deadline - now for pod in pods if pod.deadline and not pod.ended(now)]
-        doubt = self._relists.doubt_left(held, self._runtime.now())
-        if doubt and held and view.roster and view.roster.nodes != held.nodes:
-            view = view._replace(roster=held) if view.roster.me.slot == held.me.slot else view
-            deadlines.append(doubt)
         if self._ledger.awaits_proof():
             deadlines.append(UNCHALLENGED)
         # The wall clock may step meanwhile.

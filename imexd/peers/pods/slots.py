@@ -12,7 +12,7 @@ from typing import NamedTuple
 from imexd.common.problem import Problem
 from imexd.common.text import listed
 from imexd.peers.model import IPS, NAMES, Candidate, Member, Roster, View, names_unsupported
-from imexd.peers.pods.census import Census, Terms, terms_of
+from imexd.peers.pods.census import Census, Terms, majority_terms, terms_of
 from imexd.peers.pods.objects import Claim, Lease, Pod, slot_name
 
 _CLAIMING = Problem("joining", "claiming a slot")
@@ -25,6 +25,7 @@ _DROPPED = Problem(
     "pod-dropped",
     "this pod is deleted or past its deletion deadline, so its peers no longer count it",
     "find out what keeps it running, such as a finalizer or a stuck kubelet",
+    blocks=True,
 )
 
 
@@ -52,6 +53,7 @@ def plan(
     pods: Iterable[Pod],
     leases: Mapping[int, Lease],
     held: Roster | None,
+    running: Roster | None,
     now: float,
     *,
     established: bool = False,
@@ -66,13 +68,25 @@ def plan(
     others = [pod for pod in live if pod.node != me.node]
     newest = max((pod.recency for pod in live if pod.node == me.node), default=None)
     claim = _own_claim(me, mine, held, leases)
-    pinned = terms_of(claim) if claim and held and established else None
+    pinned = terms_of(claim) if claim and held else None
     if not mine or mine.deadline is not None or mine.recency != newest:
         return Plan(_leaving(Census(others, leases, held, pinned), held, dropped=not mine))
 
-    census = Census([*others, mine._replace(claim=claim)], leases, held, pinned)
+    everyone = [*others, mine._replace(claim=claim)]
+    census = Census(everyone, leases, held, pinned)
     if claim and me.node in census.slot_of:
-        return _as_member(me, mine, claim, census, leases, held, now)
+        view, write = _as_member(me, mine, claim, census, leases, held, running, now)
+        if pinned and not established and (most := majority_terms(everyone, leases)) != pinned:
+            cause = f"most of the clique has {most}, and this node started with {pinned}"
+            view = view._replace(outvoted=Problem("terms-differ", cause))
+        beaten = held and census.rival and census.rival.outranks(held)
+        if claim.addressing == NAMES:
+            return Plan(view._replace(rival=census.rival), None if beaten else write)
+        # With addresses a slot only orders the file, so the loser moves while its IMEX runs.
+        if held and beaten and (slot := _choose_slot(me, census, leases, [])) is not None:
+            moved = dataclasses.replace(held, me=held.me._replace(slot=slot), since=round(now, 3))
+            return plan(me, live, leases, moved, running, now, established=established)
+        return Plan(view, None if beaten else write)
     earlier = [pod.claim.slot for pod in live if pod.node == me.node and pod.claim]
     seeking = _seek(me, mine, Census(others, leases), leases, earlier, now)
     # A claim that lost must not stand while its owner looks for another slot.
@@ -204,6 +218,7 @@ def _as_member(
     census: Census,
     leases: Mapping[int, Lease],
     held: Roster | None,
+    running: Roster | None,
     now: float,
 ) -> Plan:
     # Slots that only a Lease speaks for. A lost one is put back, so its node keeps the slot.
@@ -222,13 +237,13 @@ def _as_member(
     members = census.members(mine.address)
     myself = next((member for member in members if member.node == me.node), None)
     warnings = census.warnings(me.node)
-    if not myself or me.address not in ("", myself.address):
+    if not myself or (held.me.address if held else me.address) not in ("", myself.address):
         why = census.misfits.get(me.node, "its status does not show its address yet")
         wait = Problem("no-address", f"this pod is left out: {why}", "check its status.podIP")
         return Plan(View(held, wait, (*warnings, wait) if held else warnings), write)
     if claim.addressing == IPS:
         nodes = _address_lines(members, [*absent, *_holders_leases(census, leases)])
-        nodes = held.nodes if held and _still_serves(held, members) else nodes
+        nodes = running.nodes if running and _still_serves(running, members) else nodes
     elif held:
         nodes = held.nodes
     else:

@@ -59,7 +59,9 @@ class Source:
         held = self.roster
         if self.membership.mirrors:
             self.membership.catch_up()
-        step = self.membership.step(held, serving=self.serving)
+        step = self.membership.step(held, held, serving=self.serving)
+        if step.view.rival and step.view.rival.outranks(held):
+            step = self.membership.step(None, None, serving=self.serving)
         self.view = step.view
         if held and not (
             self.roster and (held.me, held.nodes) == (self.roster.me, self.roster.nodes)

@@ -166,7 +166,7 @@ def test_404s_from_a_proxy_do_not_end_the_upkeep_of_the_row(sources, rack, monke
         membership.catch_up()
 
     for _ in range(9):  # with no watch event to help
-        step = membership.step(held, serving=False)
+        step = membership.step(held, held, serving=False)
         assert (step.view.roster.me, step.view.roster.nodes) == (held.me, held.nodes)
         try:
             (step.write or list)()
@@ -297,16 +297,3 @@ def test_with_addresses_only_a_complete_domain_starts_or_changes_imex(make_sourc
         1,
         0,
     )
-
-
-def test_with_addresses_rows_that_were_read_anew_must_last_before_they_restart_imex(make_sources):
-    sources = make_sources(OldRack, addresses_for=2)
-    member, peer = sources.join(), sources.join()
-    sources.leave(peer)
-    member.membership.mirrors[0].listed += 1
-    successor = sources.join()
-    assert member.restarts == 0
-
-    sources.runtime.time += 121
-    sources.settle()
-    assert (member.restarts, member.roster.nodes) == (1, successor.roster.nodes)

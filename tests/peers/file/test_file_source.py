@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 
@@ -42,8 +43,25 @@ def test_a_withdrawn_file_serves_only_the_imex_that_runs_until_a_good_one_comes(
     roster = scene.views[-1].roster
     for view in (scene.write(text), scene.write("not a node\n")):
         assert (view.roster, view.stale, view.warnings) == (roster, True, (view.wait,))
+    assert [view.wait.code for view in scene.views[1:]] == ["no-nodes-file", "bad-nodes-file"]
     view = scene.write(FIRST)
     assert (view.roster, view.stale, view.warnings) == (roster, False, ())
+
+
+@pytest.mark.parametrize("spoil", [Path.mkdir, lambda path: path.write_bytes(b"#" * 2**21)])
+def test_a_file_that_cannot_be_read_is_bad_and_not_withdrawn(scene, spoil):
+    scene.path.unlink()
+    spoil(scene.path)
+    scene.runtime.run(1.1)
+    view = scene.views[-1]
+    assert (view.wait.code, view.wait.blocks, view.stale) == ("bad-nodes-file", False, False)
+
+
+def test_a_mistake_calls_off_a_change_that_imex_has_not_taken_up(scene):
+    running = scene.views[-1].roster
+    scene.start(adopted=running)
+    assert scene.write(SECOND).roster != running
+    assert scene.write("not a node\n").roster == running
 
 
 def test_a_typing_mistake_is_only_a_warning(scene):

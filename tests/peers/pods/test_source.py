@@ -16,6 +16,8 @@ LABELS = {Settings.domain_label: "d", CLIQUE_LABEL: "c"}
 
 
 class Node:
+    busy = False  # with a job, so that the supervisor puts off every stop
+
     def __init__(self, rack, name, tray, address, **settings):
         self.rack, self.name, self.tray, self.address = rack, name, tray, address
         self.uid = rack.add_pod(name, address, labels={Settings.domain_label: "d"})
@@ -24,11 +26,29 @@ class Node:
         self.start()
 
     def start(self, adopted=None):
-        self.views, rack = [], self.rack
+        self.views, self.running, self.stops, rack = [], adopted, 0, self.rack
         self.source, self.publisher, _ = connect(
-            self.settings, None, rack.runtime, Saved(), adopted, self.views.append, print, rack.api
+            self.settings, None, rack.runtime, Saved(), adopted, self.see, print, rack.api
         )
         self.source.join(Candidate("c", self.tray, True))
+
+    def see(self, view):
+        """A supervisor whose IMEX starts at once, and stops only for a proof or other nodes."""
+        self.views.append(view)
+        own, roster = self.running, view.roster
+        if own:
+            assert roster, "a kept roster was dropped"
+            assert roster.me.slot == own.me.slot or own.addressing == "ips"
+        if own and (view.outvoted or (view.rival and view.rival.outranks(own))):
+            if not self.busy:
+                self.stop()
+        elif roster and not (own and self.busy and own.nodes != roster.nodes):
+            self.running = roster
+            self.source.keep(roster)
+
+    def stop(self):
+        self.running, self.stops = None, self.stops + 1
+        self.source.keep(None)
 
     def serve(self):
         self.source.set_serving(True)
@@ -94,6 +114,7 @@ class Rack:
             for roster in (view.roster for view in node.views):
                 assert roster, node.name
                 assert (roster.nodes, roster.me[:3]) == (first.nodes, first.me[:3])
+            assert not node.stops
 
 
 @pytest.fixture(params=["names", "ips"])
@@ -260,7 +281,7 @@ def test_nodes_that_start_together_on_different_terms_end_on_one():
     assert {node.views[-1].wait.code for node in nodes if not node.roster} == {"terms-differ"}
 
 
-def test_of_two_that_really_run_in_one_slot_the_later_moves(rack):
+def two_in_one_slot(rack):
     first, witness = rack.form(*"ab")
     asleep = [worker for worker in rack.runtime.workers if worker.started]
     for worker in asleep:
@@ -271,13 +292,71 @@ def test_of_two_that_really_run_in_one_slot_the_later_moves(rack):
     rack.run(5)
     later.serve()
     assert later.roster.me.slot == 0
-
     for worker in asleep:
         worker.blocked = False
+    return first, witness, later
+
+
+def test_of_two_that_really_run_in_one_slot_the_later_moves(rack):
+    first, witness, later = two_in_one_slot(rack)
     rack.run(30)
     assert all(view.roster.me.slot == 0 for view in first.views)
     assert len({(n.roster.nodes, tuple(addresses(n))) for n in (first, witness, later)}) == 1
     assert len(later.roster.peers) == 2
+    assert (first.stops, later.stops) == (0, int(rack.addressing == "names"))
+
+
+def test_the_later_one_keeps_the_slot_without_a_fight_until_its_imex_is_stopped():
+    rack = Rack("names")
+    first, _, later = two_in_one_slot(rack)
+    later.busy = True
+    rack.run(500)
+    assert (later.roster.me.slot, later.views[-1].rival) == (0, ("a", first.roster.since, True))
+    assert rack.api.count("PUT", "leases") < 20
+
+    later.stop()
+    rack.run(5)
+    assert (first.roster.me.slot, len(first.roster.peers), first.stops) == (0, 2, 0)
+
+
+def test_an_imex_that_started_on_an_outdated_view_gets_its_slot_back():
+    rack = Rack("names")
+    _, _, later = two_in_one_slot(rack)
+    outdated = later.roster
+    rack.run(30)
+    later.running, later.busy = outdated, True
+    later.source.keep(outdated)
+    rack.run(5)
+    assert later.views[-1].rival.outranks(outdated)
+
+
+def test_a_change_of_addresses_that_is_undone_while_a_job_runs_needs_no_restart():
+    rack = Rack("ips")
+    node, peer = rack.form(*"ab")
+    launched, node.busy = node.roster, True
+    rack.kill(peer)
+    assert node.views[-1].listed_at is None
+    rack.api.cut()
+    rack.add_pod("passing", "10.0.0.7")
+    rack.claim("passing", slot=5)
+    rack.run(5)
+    assert "10.0.0.7" in node.roster.nodes
+    assert 0 <= rack.runtime.now() - node.views[-1].listed_at <= 5
+
+    rack.api.delete("pods", "passing")
+    rack.run(5)
+    assert node.roster.nodes == launched.nodes
+
+
+def test_a_node_leaves_its_clique_only_once_its_imex_is_stopped(rack):
+    node, peer = rack.form(*"ab")
+    node.source.join(Candidate("other", 0, True))
+    rack.assert_no_restart()
+    assert len(peer.roster.peers) == 1
+
+    node.stop()
+    rack.run(5)
+    assert (node.roster.clique, peer.roster.peers) == ("other", ())
 
 
 def test_two_peers_that_have_swapped_slots_unseen_are_followed(rack):

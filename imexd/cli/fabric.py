@@ -1,4 +1,4 @@
-"""`imexd fabric`."""
+"""`imexd fabric`: judge this node's GPUs, or saved output of nvidia-smi."""
 
 import argparse
 import sys
@@ -12,7 +12,7 @@ from imexd.cli import screen
 from imexd.cli.options import add_json
 from imexd.common import files
 from imexd.common import settings as imexd_settings
-from imexd.common.problem import ImexdError
+from imexd.common.problem import ImexdError, Problem
 from imexd.common.records import Json
 from imexd.common.settings import Settings
 from imexd.common.text import listed
@@ -58,13 +58,17 @@ def _as_json(reading: Reading) -> Json:
     return reading.as_json() | {"warnings": [reading.warning.as_json()] if reading.warning else []}
 
 
+def _lines(problem: Problem, subject: str = "") -> str:
+    return screen.problem_lines(problem.as_json(), subject, "bad" if problem.blocks else "warn")
+
+
 def _show_hosts(hosts: dict[str, Reading]) -> None:
-    sharing = defaultdict(list)
+    hosts_with = defaultdict(list)
     for host, reading in hosts.items():
         if problem := reading.warning if _is_valid(reading) else reading.finding:
-            sharing[problem, "warn" if _is_valid(reading) else "bad"].append(host)
-    for (problem, tone), names in sharing.items():
-        print(screen.problem_lines(problem.as_json(), f"{listed(names)}: ", tone))
+            hosts_with[problem].append(host)
+    for problem, names in hosts_with.items():
+        print(_lines(problem, f"{listed(names)}: "))
     rows = [[host, _painted(each), len(each.gpus), each.clique] for host, each in hosts.items()]
     print(screen.table(rows, ["HOST", "VERDICT", "GPUS", "CLIQUE"]))
 
@@ -90,7 +94,7 @@ def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
         return status
     print(f"{_painted(reading)}: {reading.finding.cause if len(hosts) > 1 else reading.finding}")
     if reading.warning:
-        print(screen.problem_lines(reading.warning.as_json(), tone="warn"))
+        print(_lines(reading.warning))
     if len(hosts) > 1:
         _show_hosts(hosts)
     elif reading.gpus:

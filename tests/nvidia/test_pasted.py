@@ -84,6 +84,24 @@ def test_an_excerpt_that_is_cut_anywhere_gives_no_other_verdict(mode):
     assert found == {"error", outcome(judge(whole.encode()))}
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("style", ["--format=csv", "--format=csv,noheader"])
+@pytest.mark.parametrize("whole", [smi("fabric"), smi("fabric", "-q", "-x"), IDS * 4], ids=len)
+def test_a_transcript_is_judged_by_the_command_that_shows_the_ids(whole, style, order):
+    query = "--query-gpu=fabric.state,fabric.status"
+    parts = f"$ nvidia-smi {query} {style}\n{smi('fabric', query, style)}", f"$ more\n{whole}"
+    reading = judge_hosts("".join(parts[::order]).encode())[""]
+    assert (reading.clique, len(reading.gpus)) == (CLIQUE, 4)
+
+
+def test_the_table_of_ctl_is_named_with_what_to_run():
+    table = "Nodes:\nNode #0  * 10.0.0.1 *  - READY\nNode #1  - 10.0.0.2  - UNAVAILABLE  - Version:"
+    finding = judge_hosts(table.encode())[""].finding
+    assert "`nvidia-imex-ctl -N`" in finding.cause
+    assert finding.cause.endswith("In it, 10.0.0.2 is UNAVAILABLE")
+    assert "imexd observe --once" in finding.fix
+
+
 def test_the_supervisor_still_takes_no_excerpt():
     assert judge(IDS.encode()).verdict == "error"
 

@@ -110,8 +110,59 @@ def test_a_process_name_cannot_spoil_the_xml_and_entities_are_not_expanded():
 @pytest.mark.parametrize("form", ["text", "xml"])
 def test_tray_driver_and_health_are_read(form):
     reading = judge(output("degraded", form).encode())
-    assert (reading.tray, reading.driver, bool(reading.degraded)) == (7, "580.95.05", True)
-    assert not judge(output("fabric", form).encode()).degraded
+    assert (reading.tray, reading.driver, reading.gpus[0]["degraded"]) == (7, "580.95.05", True)
+    assert not judge(output("fabric", form).encode()).gpus[0]["degraded"]
+
+
+@pytest.mark.parametrize("form", ["text", "xml"])
+@pytest.mark.parametrize(("job", "in_use"), [("", False), ("visible", True), ("hidden", True)])
+def test_a_job_shows_even_where_its_processes_do_not(form, job, in_use):
+    said = report(FORMATS[form], "fabric", CLIQUE, "580.95.05", "7", job=job)
+    assert judge(said.encode()).in_use is in_use
+
+
+def test_gpus_are_idle_only_if_each_says_so():
+    idle = output("fabric", "xml")
+
+    def in_use(old, new):
+        return judge(idle.replace(old, new, 1).encode()).in_use
+
+    assert in_use("<used>1 MiB", "<used>Insufficient Permissions") is None
+    assert in_use("<processes>", "<processes><process_info><type>C</type></process_info>") is True
+    assert in_use("<processes>", "<processes><process_info><type>G</type></process_info>") is False
+    assert judge(output("fabric", "csv").encode()).in_use is None
+
+
+def test_the_real_captures_of_idle_data_center_gpus_show_no_job(samples):
+    found = {path.name[:-4]: judge(path.read_bytes()).in_use for path in samples.glob("smi/*")}
+    idle = "gb200-580-completed", "h100-570-zero-uuid", "a100-535-mig-na", "h200-590-mig-zero-uuid"
+    assert {found[name] for name in idle} == {False}
+    assert found["rtx4090-535-unknown-error-field"] is True
+
+
+@pytest.mark.parametrize(
+    ("mode", "change", "code", "blocks"),
+    [
+        ("degraded", (), "fabric-degraded", True),
+        ("misconfigured", (), "fabric-degraded", True),
+        ("unassigned", (), "fabric-degraded", True),
+        ("low-bandwidth", (), "fabric-degraded", False),
+        ("fabric", ("progress>False", "progress>True"), "fabric-degraded", False),
+        ("fabric", ("unhealthy>False", "unhealthy>Unknown Error"), "fabric-degraded", False),
+        ("low-bandwidth", ("Limited Capacity", "Unhealthy"), "fabric-degraded", True),
+        ("low-bandwidth", ("action>None", "action>Reset"), "gpu-recovery", True),
+        ("fabric", ("<state>Completed", "<state>N/A"), "fabric-missing", True),
+        ("all-na", (), "fabric-missing", False),
+        ("lost", (), "fabric-failed", True),
+        ("in-progress", (), "fabric-pending", True),
+    ],
+)
+def test_only_what_fails_a_job_blocks_it(mode, change, code, blocks):
+    """The change is made on the last GPU alone."""
+    old, new = change or ("<fabric>", "<fabric>")
+    reading = judge(new.join(output(mode, "xml").rsplit(old, 1)).encode())
+    problem = reading.warning or reading.finding
+    assert (problem.code, problem.blocks) == (code, blocks)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +202,7 @@ def test_real_captures_get_their_verdict_however_they_were_saved(samples):
         ("no-fabric", "N/A", None, ""),
         ("absent", "Unknown Error", None, ""),
         ("all-na", "None", "fabric-missing", "GB200 normally has one"),
-        ("degraded", "None", "fabric-degraded", "Route Unhealthy: True"),
+        ("degraded", "None", "fabric-degraded", "Route Unhealthy: True instead of False"),
         ("misconfigured", "None", "fabric-degraded", "Incorrect Configuration: "),
         ("unassigned", "None", "fabric-degraded", "Partition Assigned: False"),
         ("degraded", "Node Reboot", "gpu-recovery", "'Node Reboot'"),

@@ -22,7 +22,9 @@ def judge(lines: list[str]) -> Reading | None:
     if "<nvidia_smi_log" in text or not _ANY_FIELD.search(text):
         return None
     lines = [line for line in lines if len(line) <= _LONGEST_ROW]
-    gpus = _gpus(_csv_fields(lines) or _named_fields(lines))
+    # A transcript may hold both forms. Prefer the one that has all fields.
+    forms = filter(None, (_gpus(_csv_fields(lines)), _gpus(_named_fields(lines))))
+    gpus: list[Gpu] = min(forms, key=lambda form: any(map(_missing, form)), default=[])
     attached = (re.fullmatch(r"Attached GPUs *: *(\d{1,4})", line) for line in lines)
     if not gpus or any(count and int(count[1]) > len(gpus) for count in attached):
         return None
@@ -30,7 +32,7 @@ def judge(lines: list[str]) -> Reading | None:
     decided = [gpu for gpu in gpus if not _missing(gpu)]
     shown = [dict(gpu.fabric) for gpu in decided]
     for gpu in decided:
-        # Only a GPU that has registered has a ClusterUUID, and only one that has tried a Status.
+        # A ClusterUUID implies Completed and Success, so an excerpt need not show them.
         gpu.fabric = {"state": "Completed", "status": "Success"} | gpu.fabric
     reading = judge_report(Report(decided))
     if missing and reading.verdict not in (Verdict.ERROR, Verdict.PENDING):
@@ -72,7 +74,7 @@ def _gpus(fields: list[Field]) -> list[Gpu]:
 
 
 def _named_fields(lines: list[str]) -> list[Field]:
-    """Other blocks have a State and a Status too, so those count only in the right company."""
+    """Other blocks have a State and a Status too, so those count only next to fabric fields."""
     entries: list[Field] = []
     for line in lines:
         name, _, value = line.partition(":")
@@ -101,15 +103,15 @@ def _csv_fields(lines: list[str]) -> list[Field]:
         if any(_COLUMN.fullmatch(cell) for cell in cells) and "--query" not in line:
             header = [key_of(cell).removeprefix("fabric") for cell in cells]
             continue
-        row = dict(zip(header, cells, strict=False)) if header else _by_their_look(cells)
-        # A prompt is no row, even under a header of one column.
+        row = dict(zip(header, cells, strict=False)) if header else _guess_columns(cells)
+        # Under a header of one column, a shell prompt would pass for a row.
         known = [field for field in row.items() if field[0] in KEYS and field[1].strip("-=")]
         if known and not re.search("[$#`]", line):
             fields += [("fabric", ""), *known]
     return fields
 
 
-def _by_their_look(cells: list[str]) -> dict[str, str]:
+def _guess_columns(cells: list[str]) -> dict[str, str]:
     if any(re.search(r":\s", cell) for cell in cells):
         return {}  # a line of the text report
     row = {"clusteruuid": "N/A"} if all(map(is_absent, cells)) else {}

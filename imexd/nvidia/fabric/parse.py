@@ -1,4 +1,4 @@
-"""Turn nvidia-smi's text, XML or CSV into one record a GPU."""
+"""Parse a whole report of nvidia-smi, as text, XML or CSV, into one record per GPU."""
 
 import csv
 import re
@@ -9,7 +9,7 @@ from imexd.common.problem import ImexdError
 from imexd.common.text import counted, decode, one_line
 
 MAX_GPUS = 128
-# Tiny pieces cost far more than their bytes. 8 MiB of real XML would have 420,000 to 590,000.
+# Parsing costs by the line, tag and cell, not by the byte. 8 MiB of real XML has under 590,000.
 MAX_PIECES = 600_000
 _MAX_COLUMNS = 2000  # nvidia-smi knows about 250 fields
 
@@ -24,6 +24,7 @@ TOOL_ERRORS = (
 )
 _TEXT_FIELDS = {"Tray Index": "tray", "Product Name": "product", "GPU Recovery Action": "recovery"}
 _GPU_HEADING = re.compile(r"GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]+)")
+_COMPUTE = re.compile(r"<type>(M\+)?C")  # G is graphics, such as a display server
 _HEADERLESS_ROW = re.compile(r"(Completed|In Progress|Not Started|\[?N/A\]?) *,")
 
 
@@ -36,6 +37,8 @@ class Gpu:
     tray: str = ""
     product: str = ""
     recovery: str = ""  # the action that the driver asks for
+    memory_used: str = ""
+    computing: bool = False  # it lists a compute process
 
 
 @dataclass
@@ -60,6 +63,8 @@ def parse(lines: list[str]) -> Report:
             raise tool_error(line)
     if "<nvidia_smi_log" in (text := "\n".join(lines)):
         return _parse_xml(text)
+    if any(map(_GPU_HEADING.fullmatch, lines)):  # a transcript may hold a CSV query too
+        return _parse_text(lines)
     for index, line in enumerate(lines):
         if "fabric.state" in line.lower() and "nvidia-smi" not in line:
             return _parse_csv(line, lines[index + 1 :])
@@ -74,7 +79,10 @@ def tool_error(message: str) -> ImexdError:
     if "mismatch" in message:
         fix = "reload the NVIDIA kernel module or reboot, so that it matches the libraries"
     elif "No devices" in message:
-        fix = "give the container the node's GPUs, and check `lspci` on the node"
+        fix = (
+            "on the host, read dmesg: on Grace, GPU memory that could not be onlined needs the "
+            "kernel option memhp_default_state=online_movable; in a container, give it the GPUs"
+        )
     elif "Unable to determine" in message:
         fix = "look for Xid errors in dmesg; the GPU probably needs a reset"
     else:
@@ -110,9 +118,12 @@ def key_of(name: str) -> str:
     return re.sub("[^a-z]", "", name.lower())
 
 
-def _without(element: str, text: str) -> str:
+def _condensed(element: str, text: str) -> str:
+    """Drop the content of each such element, but leave <computing/> for a compute process."""
     head, *parts = text.split(f"<{element}>")
-    return head + "".join(part.partition(f"</{element}>")[2] for part in parts)
+    pieces = (part.partition(f"</{element}>") for part in parts)
+    marked = ("<computing/>" * bool(_COMPUTE.search(cut)) + rest for cut, _, rest in pieces)
+    return head + "".join(marked)
 
 
 def _parse_xml(text: str) -> Report:
@@ -122,8 +133,8 @@ def _parse_xml(text: str) -> Report:
     # Starting at the root drops any DTD, and with it all entities.
     text = text[text.index("<nvidia_smi_log") : text.index(closing) + len(closing)]
     try:
-        # Process names are not ours to trust, and the clock tables are most of the bytes.
-        root = ElementTree.fromstring(_without("supported_clocks", _without("processes", text)))
+        # nvidia-smi does not escape process names, and its clock tables are most of the bytes.
+        root = ElementTree.fromstring(_condensed("supported_clocks", _condensed("processes", text)))
     except (ElementTree.ParseError, ValueError) as error:
         raise _unusable(f"nvidia-smi's XML is malformed: {error}") from None
 
@@ -136,6 +147,8 @@ def _parse_xml(text: str) -> Report:
         gpu.fabric, gpu.health = leaves(element, "fabric/*"), leaves(element, "fabric/health/*")
         gpu.product = element.findtext("product_name", "")
         gpu.recovery = element.findtext("gpu_recovery_action", "").strip()
+        gpu.memory_used = element.findtext("fb_memory_usage/used", "").strip()
+        gpu.computing = element.find("computing") is not None
         gpu.tray = leaves(element, "platformInfo/*").get("trayindex", "")
         if element.find("fabric") is not None:
             gpu.fabric.setdefault("state", element.findtext("fabric", "").strip())
@@ -163,7 +176,7 @@ def _parse_csv(header: str, lines: list[str]) -> Report:
         )
     report = Report([])
     for cells in ([cell.strip() for cell in row] for row in rows):
-        if not any(cells) or [key_of(cell) for cell in cells] == keys or _is_furniture(cells):
+        if not any(cells) or [key_of(cell) for cell in cells] == keys or _is_noise(cells):
             continue
         row = dict(zip(keys, cells, strict=False))
         if len(cells) < len(names) or not all(row[f"fabric{key}"] for key in _FABRIC_KEYS):
@@ -179,7 +192,7 @@ def _parse_csv(header: str, lines: list[str]) -> Report:
     return report
 
 
-def _is_furniture(cells: list[str]) -> bool:
+def _is_noise(cells: list[str]) -> bool:
     """A shell prompt, code fence or warning among the rows."""
     line = cells[0]
     return len(cells) == 1 and (line.startswith(("```", "#", "WARNING")) or line[-1] in "$#%")
@@ -199,8 +212,10 @@ def _parse_text(lines: list[str]) -> Report:
             if not report.gpus or report.gpus[-1].fabric:
                 add_gpu(report.gpus)
             _read_fabric_block(report.gpus[-1], value, entries[index + 1 : index + 20])
-        elif name in _TEXT_FIELDS and report.gpus:
-            setattr(report.gpus[-1], _TEXT_FIELDS[name], value)
+        elif (known := _TEXT_FIELDS.get(name)) and report.gpus:
+            setattr(report.gpus[-1], known, value)
+        elif name == "FB Memory Usage" and report.gpus:  # the GPU's own follows its MIG devices'
+            report.gpus[-1].memory_used = dict(entries[index : index + 4]).get("Used", "")
         elif name == "Processes":
             ended.add(len(report.gpus) - 1)
         elif name == "Attached GPUs":

@@ -23,6 +23,12 @@ _FROM_SMI = re.compile(
     rf"|(Completed|In Progress|\[N/A\]) *,|{'|'.join(TOOL_ERRORS)}",
     re.IGNORECASE,
 )
+_CTL_NODE = re.compile(r"Node #\d+ +[-*] +(\S{1,253})[ *]+- ([A-Z_]{1,40})")
+_SPLIT = Problem(
+    "fabric-split",
+    "these hosts are not all in one clique",
+    "run a job only on hosts of one clique, or put them in one NVLink partition",
+)
 _WORST_FIRST = (Verdict.ERROR, Verdict.PENDING, Verdict.FABRIC, Verdict.NO_FABRIC)
 
 
@@ -56,13 +62,8 @@ def overall(hosts: dict[str, Reading]) -> Reading:
         replace(worst.finding, cause=cause),
         worst.clique if len(groups) == 1 else None,
         tuple({**gpu, "host": host} for host, reading in hosts.items() for gpu in reading.gpus),
-        warning=_apart() if worst.clique and len(groups) > 1 else None,
+        warning=_SPLIT if worst.clique and len(groups) > 1 else None,
     )
-
-
-def _apart() -> Problem:
-    fix = "run a job only on hosts of one clique, or put them in one NVLink partition"
-    return Problem("fabric-split", "these hosts are not all in one clique", fix)
 
 
 def _judge(lines: list[str], one_gpu: bool) -> Reading:
@@ -76,7 +77,20 @@ def _judge(lines: list[str], one_gpu: bool) -> Reading:
                 return reading
             raise
     except ImexdError as error:
-        return failed(error.problem)
+        return failed(_explain_ctl_table(lines) or error.problem)
+
+
+def _explain_ctl_table(lines: list[str]) -> Problem | None:
+    states = [found.groups() for line in lines if (found := _CTL_NODE.match(line))]
+    if not states:
+        return None
+    unready = [f"{address} is {state}" for address, state in states if state != "READY"]
+    return Problem(
+        "smi-output",
+        "this is the table of `nvidia-imex-ctl -N`, which shows IMEX's links but not the GPUs' "
+        f"fabric. In it, {listed(unready) or 'every node is READY'}",
+        "run `imexd observe --once` on that node, which explains both; or paste `nvidia-smi -q`",
+    )
 
 
 def _without_line_numbers(lines: list[str]) -> list[str]:

@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from imexd.common.problem import ImexdError, Problem
 from imexd.common.records import Json
-from imexd.common.text import counted, listed, one_line
+from imexd.common.text import counted, decode, describe_exit, listed, one_line
 from imexd.nvidia.fabric import health
-from imexd.nvidia.fabric.parse import Gpu, Report, is_absent, lines_of, parse
+from imexd.nvidia.fabric.parse import Gpu, Report, is_absent, lines_of, parse, tool_error
 
 OUTPUT_LIMIT = 8 * 2**20
 
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 ERROR_TEXT = re.compile("lost|error|reset|unknown|fail|insufficient", re.IGNORECASE)
+_CORRUPT_INFOROM = 14  # this exit status comes after a complete, valid report
+_EXIT_MEANINGS = {6: "No devices", 9: "driver not loaded", 18: "driver/library mismatch"}
 _FABRIC_MANAGER = "check the fabric manager (on NVL72: NMX-C on the switch trays)"
 
 
@@ -33,8 +35,7 @@ class Reading:
     gpus: tuple[Json, ...] = ()
     tray: int | None = None
     driver: str = ""
-    degraded: str = ""  # which GPUs report poor fabric health
-    warning: Problem | None = None  # what is wrong although the verdict is good
+    warning: Problem | None = None  # the gravest fault despite a good verdict; it may block jobs
     in_use: bool | None = None  # whether a job is on the GPUs; None if the report does not say
 
     def as_json(self) -> Json:
@@ -48,12 +49,12 @@ class Reading:
 
 
 class _Finding(NamedTuple):
-    verdict: Verdict | None  # None: this GPU has no say
+    verdict: Verdict | None  # None: it reports no fabric state, so it is left out
     detail: str  # the clique, or what is wrong
 
 
 def failed(problem: Problem) -> Reading:
-    return Reading(Verdict.ERROR, problem)
+    return Reading(Verdict.ERROR, replace(problem, blocks=True))
 
 
 def given(clique: str) -> Reading:
@@ -70,6 +71,7 @@ def require_fabric(reading: Reading, because: str) -> Reading:
         "fabric-lost",
         f"this node has no fabric ({reading.finding.cause}), but {because}",
         "check the NVLink switches and dmesg, then reset the GPUs",
+        blocks=True,
     )
     return replace(reading, verdict=Verdict.ERROR, finding=problem, warning=None)
 
@@ -85,21 +87,30 @@ def judge(output: bytes) -> Reading:
         return failed(error.problem)
 
 
+def judge_call(status: int, output: bytes) -> Reading:
+    """Judge a finished call of nvidia-smi by its exit status and output."""
+    if status in (0, _CORRUPT_INFOROM):
+        return judge(output)
+    said = "" if b"<nvidia_smi_log" in output else decode(output).strip().partition("\n")[0]
+    detail = said or _EXIT_MEANINGS.get(status, "no message")
+    return failed(tool_error(f"{detail} (it {describe_exit(status)})").problem)
+
+
 def judge_report(report: Report) -> Reading:
     findings = [(gpu, _judge_gpu(gpu)) for gpu in report.gpus]
     verdict, finding, clique = _combine(findings)
     trays = {gpu.tray for gpu in report.gpus}
     tray = trays.pop() if len(trays) == 1 else ""
-    degraded = [one_line(gpu.id, 40) for gpu in report.gpus if health.ailments(gpu)]
+    is_good = verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
     return Reading(
         verdict,
-        finding,
+        replace(finding, blocks=not is_good),
         clique,
         tuple(_describe(gpu, found) for gpu, found in findings),
         int(tray) if re.fullmatch("[0-9]{1,4}", tray) else None,
         one_line(report.driver, 40).partition(" ")[0],
-        listed(degraded),
-        health.warning(report.gpus) if verdict in (Verdict.FABRIC, Verdict.NO_FABRIC) else None,
+        health.gravest_problem(report.gpus) if is_good else None,
+        health.in_use(report.gpus),
     )
 
 
@@ -141,9 +152,10 @@ def _combine(findings: list[tuple[Gpu, _Finding]]) -> tuple[Verdict, Problem, st
         cause = f"fabric registration is {pending[0].detail!r} on {counted(len(pending), 'GPU')}"
         fix = f"if this lasts over a few minutes, {_FABRIC_MANAGER}"
         return Verdict.PENDING, Problem("fabric-pending", cause, fix), None
-    camps = {found.detail: gpu.id for gpu, found in reversed(voting)}
-    if len(camps) > 1:
-        cause = "the GPUs disagree: " + listed([f"{id} is in {camp}" for camp, id in camps.items()])
+    first_in = {found.detail: gpu.id for gpu, found in reversed(voting)}
+    if len(first_in) > 1:
+        places = [f"{gpu} is in {clique}" for clique, gpu in first_in.items()]
+        cause = f"the GPUs disagree: {listed(places)}"
         fix = "put all GPUs of the node in one NVLink partition, then reset them"
         return Verdict.ERROR, Problem("fabric-split", cause, fix), None
     verdict, clique = voting[0][1]

@@ -12,6 +12,7 @@ from imexd.common.problem import ImexdError, SettingError
 from imexd.holder import probe
 
 TEMPLATE = "/imexd/imexd.cfg.tmpl"
+_STATIC_DAEMON = "COMPUTE_DOMAIN_DAEMONSET_UID"  # from a proposal that is in no release
 _DEBUG_VERBOSITY = 6  # the driver's default is 4
 _CLIQUES, _NAMES = "ComputeDomainCliques", "IMEXDaemonsWithDNSNames"
 
@@ -39,10 +40,17 @@ def main(arguments: list[str]) -> int:
 
 
 def is_driver_pod(environ: Mapping[str, str]) -> bool:
-    return "COMPUTE_DOMAIN_NAME" in environ and "IMEXD_PEERS" not in environ
+    from_driver = "COMPUTE_DOMAIN_NAME" in environ or _STATIC_DAEMON in environ
+    return from_driver and "IMEXD_PEERS" not in environ
 
 
 def load(environ: Mapping[str, str]) -> settings.Settings:
+    if environ.get(_STATIC_DAEMON) and not environ.get("COMPUTE_DOMAIN_UUID"):
+        raise SettingError(
+            f"this pod has {_STATIC_DAEMON}, so it is one of the driver's static daemons, "
+            "which serve all ComputeDomains of a node; imexd cannot stand in for those",
+            "keep NVIDIA's daemon image, or use the driver's host-managed mode with imexd's chart",
+        )
     if "FEATURE_GATES" not in environ and not environ.get("POD_NAME"):
         raise SettingError(
             "this pod has neither FEATURE_GATES nor POD_NAME, so it is one of NVIDIA's driver "
@@ -69,7 +77,7 @@ def load(environ: Mapping[str, str]) -> settings.Settings:
 
 def _for_release(loaded: settings.Settings, environ: Mapping[str, str]) -> settings.Settings:
     gates = settings.pairs("FEATURE_GATES", environ.get("FEATURE_GATES", ""))
-    # The controller lists every gate that it knows. One that has retired both is a later one.
+    # The controller lists every feature gate that it knows. Only v25.8 knows names but not cliques.
     v25_8 = _NAMES in gates and _CLIQUES not in gates
     is_on = {gate: value.lower() in ("true", "t", "1") for gate, value in gates.items()}
     cliques, names = is_on.get(_CLIQUES, not v25_8), is_on.get(_NAMES, True)

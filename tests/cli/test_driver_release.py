@@ -30,6 +30,7 @@ def test_the_gates_say_where_the_rows_are(gates, rows_in_domain, may_patch_pod, 
     [
         ({"COMPUTE_DOMAIN_UUID": "u"}, "driver v25.3"),
         ({"POD_NAME": "p"}, "enable CDI"),
+        ({"POD_NAME": "p", "COMPUTE_DOMAIN_DAEMONSET_UID": "u"}, "static daemons"),
         (
             {**POD, "FEATURE_GATES": "ComputeDomainCliques=true,IMEXDaemonsWithDNSNames=false"},
             "IMEXDaemonsWithDNSNames=false",

@@ -1,14 +1,18 @@
-"""Find NVIDIA's binaries, and the environment they need.
+"""Find NVIDIA's binaries, and the libraries that they need.
 
-Nothing is remembered, because the GPU Operator may install or replace the driver at any time.
+They are looked for at each call, because the GPU Operator may replace the driver at any time.
 """
 
+import contextlib
 import functools
 import os
+import re
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 from imexd.common.problem import ImexdError
+from imexd.common.settings import Settings
 from imexd.process.spawn import Command
 
 SMI, IMEX, CTL = "nvidia-smi", "nvidia-imex", "nvidia-imex-ctl"
@@ -18,11 +22,12 @@ OPERATOR_ROOT = "run/nvidia/driver"
 _BIN_FOLDERS = ("usr/bin", "bin", "usr/sbin", "sbin", "usr/local/bin", "opt/bin", ".")
 _LIB_FOLDERS = ("usr/lib64", f"usr/lib/{os.uname().machine}-linux-gnu", "usr/lib", "lib64", "lib")
 _NVML = "libnvidia-ml.so.1"
+_NVIDIA_LIBRARY = re.compile(r"lib(cuda|nv(?!me)).*\.so")  # libnvme is the host's, for its disks
 _MOST_LINKS = 40  # as in the kernel
 
 
-def _within(root: str, path: str) -> str:
-    """Where `path` leads for a process whose root folder is `root`, or "" if nowhere."""
+def _resolve(root: str, path: str) -> str:
+    """Follow the symlinks of `path` as if chrooted to `root`. "" if it does not exist."""
     reached, ahead, links = root, path.split("/"), 0
     while ahead and links <= _MOST_LINKS:
         part = ahead.pop(0)
@@ -44,63 +49,98 @@ def _within(root: str, path: str) -> str:
 def _file_in(root: str, folders: Iterable[str], name: str) -> str:
     for folder in folders:
         # A root that was put together by hand may have links that are meant to leave it.
-        for path in (_within(root, f"{folder}/{name}"), f"{root}/{folder}/{name}"):
+        for path in (_resolve(root, f"{folder}/{name}"), f"{root}/{folder}/{name}"):
             if os.path.isfile(path):
                 return path
     return ""
 
 
-def root_in_use(driver_root: Path) -> str:
-    """The root that all parts come from, with no final slash.
-
-    The Operator installs a driver only where the host's does not work, so its own comes first.
-    """
+def _prefix(driver_root: Path) -> str:
+    # The Operator installs a driver only where the host's does not work, so its own comes first.
     root = str(driver_root).rstrip("/")
-    operators = _within(root, OPERATOR_ROOT)
+    operators = _resolve(root, OPERATOR_ROOT)
     if operators and any(_file_in(operators, _BIN_FOLDERS, name) for name in (SMI, IMEX)):
         return operators
     return root
 
 
+def root_in_use(driver_root: Path) -> Path:
+    """The GPU Operator's root under `driver_root` if that has a driver, else `driver_root`."""
+    return Path(_prefix(driver_root) or "/")
+
+
 def find(name: str, driver_root: Path | None) -> str:
-    if driver_root and (path := _file_in(root_in_use(driver_root), _BIN_FOLDERS, name)):
+    if driver_root and (path := _file_in(_prefix(driver_root), _BIN_FOLDERS, name)):
         return path
     for folder in os.get_exec_path():
         if os.path.isfile(path := os.path.join(folder, name)):
             return path
-    package = "driver" if name == SMI else "nvidia-imex package"
+    package = "driver" if name == SMI else "nvidia-imex package (from 620, nvidia-imex-direct)"
     if driver_root:
-        cause = f"{name} is not on PATH or under {root_in_use(driver_root) or '/'}"
-        fix = (
-            f"install NVIDIA's {package} on the node, wait for the GPU Operator to do so, "
-            "or correct IMEXD_DRIVER_ROOT"
-        )
+        cause = f"{name} is not on PATH or under {root_in_use(driver_root)}"
+        fix = "wait for the GPU Operator to do so, or correct IMEXD_DRIVER_ROOT"
     else:
         cause = f"{name} is not on PATH"
-        fix = (
-            f"install NVIDIA's {package} on the node and mount it into the container "
-            "(DRA claim, NVIDIA runtime class), or set IMEXD_DRIVER_ROOT"
-        )
-    raise ImexdError("missing-binary", cause, fix)
+        fix = "and in a container mount it (DRA claim, runtime class) or set IMEXD_DRIVER_ROOT"
+    raise ImexdError("missing-binary", cause, f"install NVIDIA's {package} on the node, {fix}")
+
+
+def _libraries(root: str) -> dict[str, str]:
+    """Each of NVIDIA's libraries in the root, by name, with the file behind it."""
+    # Debian keeps them in a folder of their own, and links only some into the usual one.
+    beside_nvml = os.path.dirname(_file_in(root, _LIB_FOLDERS, _NVML)).removeprefix(root)
+    found: dict[str, str] = {}
+    for folder in filter(None, (*_LIB_FOLDERS, beside_nvml)):
+        with contextlib.suppress(OSError):
+            for name in filter(_NVIDIA_LIBRARY.match, os.listdir(_resolve(root, folder))):
+                if name not in found and (path := _file_in(root, [folder], name)):
+                    found[name] = path
+    return found
+
+
+def _link_folder(libraries: dict[str, str], state_dir: Path) -> Path:
+    """A folder of links to just these. The root's own also has a libc that the image cannot use.
+
+    It is in the state folder if there is one, since both containers of a pod see that. Its name
+    follows its content, so a process that uses one never sees it change.
+    """
+    name = f"lib-{zlib.crc32(ascii(sorted(libraries.items())).encode()):08x}"
+    try:
+        folder = (state_dir if os.access(state_dir, os.W_OK) else _temporary_folder()) / name
+        folder.mkdir(exist_ok=True)
+        for library in libraries.keys() - os.listdir(folder):
+            with contextlib.suppress(FileExistsError):  # another command was quicker
+                (folder / library).symlink_to(libraries[library])
+    except OSError as error:
+        cause = f"cannot make a folder of links to NVIDIA's libraries: {error.strerror}"
+        fix = f"make {state_dir} or TMPDIR writable, and give it free space"
+        raise ImexdError("unwritable", cause, fix) from None
+    return folder
+
+
+@functools.cache
+def _temporary_folder() -> Path:
+    import atexit
+    import shutil
+    import tempfile
+
+    folder = tempfile.mkdtemp(prefix="imexd-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 @functools.cache
 def _inherited() -> dict[str, str]:
-    # Only imexd speaks to systemd.
+    # With this variable, a child could report to systemd in imexd's name.
     return {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
 
 
-def environment(driver_root: Path | None) -> dict[str, str]:
-    environ = dict(_inherited())
-    if driver_root and (nvml := _file_in(root_in_use(driver_root), _LIB_FOLDERS, _NVML)):
-        folder = os.path.dirname(nvml)
-        # Searching a folder that has the host's libc would pair it with the image's loader.
-        shared = os.path.lexists(f"{folder}/libc.so.6")
-        searchable = not shared and os.path.isfile(f"{folder}/{_NVML}")
-        name, value = ("LD_LIBRARY_PATH", folder) if searchable else ("LD_PRELOAD", nvml)
-        environ[name] = ":".join(filter(None, [value, environ.get(name)]))
-    return environ
-
-
-def command(driver_root: Path | None, name: str, *arguments: str) -> Command:
-    return Command([find(name, driver_root), *arguments], environment(driver_root))
+def command(settings: Settings | Path | None, name: str, *arguments: str) -> Command:
+    if not isinstance(settings, Settings):
+        state_dir = Path(os.environ.get("IMEXD_STATE_DIR") or Settings.state_dir)
+        settings = Settings(driver_root=settings, state_dir=state_dir)
+    program, environ = find(name, settings.driver_root), dict(_inherited())
+    if settings.driver_root and (libraries := _libraries(_prefix(settings.driver_root))):
+        folders = str(_link_folder(libraries, settings.state_dir)), environ.get("LD_LIBRARY_PATH")
+        environ["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+    return Command([program, *arguments], environ)

@@ -4,7 +4,7 @@ import pytest
 
 from imexd.common import settings
 from imexd.common.problem import ImexdError, SettingError
-from imexd.nvidia.imex import config
+from imexd.nvidia.imex import command_socket, config
 from imexd.sim.machine import Machine
 
 
@@ -143,7 +143,7 @@ def test_a_file_in_the_sockets_place_is_kept(tmp_path_factory):
     folder = tmp_path_factory.mktemp("u")
     loaded = load(folder, f"IMEX_CMD_UNIX_DOMAIN_PATH={folder}/config.cfg")
     with pytest.raises(ImexdError, match="cannot have its socket"):
-        loaded.clear_command_socket()
+        command_socket.clear(loaded.command_socket)
     assert (folder / "config.cfg").exists()
 
 
@@ -158,3 +158,15 @@ def test_in_nvidias_pod_imex_reads_nothing_from_the_folder_that_pods_share(tmp_p
     assert f"CONFIG_FILE={tmp_path}/nodes.cfg\n" in loaded.render_shared("127.1.1.1")
     given = load(tmp_path, "", **paths, IMEXD_PEERS="file")
     assert given.given_nodes_file not in given.shared_copies, "the user's file is never written"
+
+
+def test_a_stock_config_is_read_as_it_is_from_under_the_driver_root(tmp_path):
+    (path := tmp_path / "etc/nvidia-imex/config.cfg").parent.mkdir(parents=True)
+    (tmp_path / "var/log").mkdir(parents=True)
+    path.write_text("DAEMONIZE=1\r\nLOG_FILE_NAME=/var/log/imex.log\r\nSERVER_PORT=50100\r\n")
+    environ = {"IMEXD_DRIVER_ROOT": str(tmp_path), "IMEXD_SET_SERVER_PORT": "1"}
+    stock = config.load_stock(settings.load(environ))
+
+    assert stock.values["DAEMONIZE"] == "1"
+    nodes_file, log_file = path.with_name("nodes_config.cfg"), tmp_path / "var/log/imex.log"
+    assert stock[1:] == (path, nodes_file, log_file, 50100, 50005)

@@ -2,17 +2,19 @@
 
 import fcntl
 import os
+import shutil
 import signal
 import socket
 import struct
 import subprocess
 
+import anyio
 import pytest
 
 from imexd.common import settings
 from imexd.common.problem import ImexdError
 from imexd.nvidia.fabric.verdict import judge
-from imexd.nvidia.imex import config, failures, lines, links
+from imexd.nvidia.imex import command_socket, config, failures, lines, links
 from imexd.nvidia.imex.links import Link
 from imexd.peers.model import Member
 from tests.support.tools import tool
@@ -25,7 +27,7 @@ def start(node, **overrides):
     """IMEX by itself, with the files that imexd would give it."""
     variables = {f"IMEXD_SET_{key}": str(value) for key, value in overrides.items()}
     loaded = config.load(settings.load(node.environment | variables))
-    loaded.clear_command_socket()
+    command_socket.clear(loaded.command_socket)
     effective = node.folder / "effective"
     effective.write_text(loaded.render(node.address, IMEX_NODE_CONFIG_FILE=str(node.nodes_file)))
     node.start([node.machine.bin / "nvidia-imex", "-c", effective])
@@ -99,7 +101,7 @@ def test_the_command_socket_comes_back_after_a_crash_and_is_never_stolen(node, t
     path = tmp_path_factory.mktemp("u") / "new/s"
     loaded = start(node, IMEX_CMD_UNIX_DOMAIN_PATH=path)
     with pytest.raises(ImexdError, match="another IMEX listens"):
-        loaded.clear_command_socket()
+        command_socket.clear(loaded.command_socket)
     node.stop(signal.SIGKILL)
     assert "error code: 14" in run(node, "nvidia-imex-ctl", "-q", f"--u={path}")
 
@@ -166,3 +168,33 @@ def test_with_a_stock_config_it_forks_away_and_rotates_its_log_file(node):
     finally:
         os.kill(pid, signal.SIGKILL)
     assert "IMEX version 580.95.05" in log.with_suffix(".log.1").read_text()
+
+
+def test_the_command_socket_is_relayed_when_its_root_is_replaced(node, tmp_path_factory):
+    root = tmp_path_factory.mktemp("u") / "root"
+    start(node, IMEX_CMD_UNIX_DOMAIN_PATH=(path := root / "etc/s"))
+    text, reports = (node.folder / "effective").read_text(), []
+
+    def plugin_is_answered():
+        return run(node, "nvidia-imex-ctl", "-q", f"--u={path}") == "READY\n"
+
+    def replace_the_root():
+        until(lambda: reports)
+        root.rename(root.with_name("old"))
+        root.touch()
+        until(lambda: reports[-1] and reports[-1][0].code == "socket-lost")
+        root.unlink()
+        until(plugin_is_answered)
+        shutil.rmtree(root)
+        until(plugin_is_answered)
+
+    async def while_kept(action, *arguments):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(command_socket.keep_reachable, text, reports.append)
+            await anyio.to_thread.run_sync(action, *arguments)
+            tasks.cancel_scope.cancel()
+
+    anyio.run(while_kept, replace_the_root)
+    anyio.run(while_kept, until, plugin_is_answered)  # the next supervisor finds a stale socket
+    command_socket.clear(str(path))
+    assert (reports[-1], node.starts, path.exists()) == ((), 1, False)

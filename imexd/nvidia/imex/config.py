@@ -1,12 +1,11 @@
 """The IMEX config: the user's file, their overrides, and what supervision needs."""
 
-import contextlib
 import os
 import re
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from imexd.common import files
 from imexd.common.problem import ImexdError, Problem, SettingError
@@ -16,6 +15,7 @@ from imexd.nvidia import tools
 
 LIMIT = files.MIB
 DEFAULT_PATH = Path("/etc/nvidia-imex/config.cfg")
+_STOCK_NODES, _STOCK_LOG = "/etc/nvidia-imex/nodes_config.cfg", "/var/log/nvidia-imex.log"
 
 _BUILT_IN = {
     "LOG_LEVEL": "4",
@@ -35,7 +35,7 @@ _DERIVED = {
     "IMEX_NODE_CONFIG_FILE": "imexd writes that file; name it with IMEXD_NODES_FILE",
     "IMEX_CMD_BIND_INTERFACE_IP": "peers read this node's state at the node's own address",
 }
-_SOCKET = "IMEX_CMD_UNIX_DOMAIN_PATH"
+SOCKET = "IMEX_CMD_UNIX_DOMAIN_PATH"
 _TARGET = "IMEX_SECURITY_TARGET_OVERRIDE"
 _TLS_KEYS = [
     f"IMEX_{side}_{part}" for side in ("SERVER", "CLIENT") for part in ("KEY", "CERT", "CERT_AUTH")
@@ -78,25 +78,14 @@ class Config:
             return address
         return "::" if ":" in address else "0.0.0.0"  # the stock value, empty, fails without IPv6
 
+    @property
+    def command_socket(self) -> str:
+        return self.values.get(SOCKET, "")
+
     def clear_command_socket(self) -> None:
-        """Make way for IMEX's Unix socket, if it has one. It may not replace a stale one itself."""
-        if not (name := self.values.get(_SOCKET)):
-            return
-        path = Path(name)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with socket.socket(socket.AF_UNIX) as knock, contextlib.suppress(FileNotFoundError):
-                knock.settimeout(1)
-                knock.connect(name)
-                fix = "stop the IMEX that imexd does not supervise; imexd starts once it is gone"
-                raise ImexdError("imex-in-use", f"another IMEX listens on {path}", fix)
-        except OSError as error:
-            if isinstance(error, ConnectionRefusedError) and path.is_socket():
-                files.remove(path)
-                return
-            cause = f"IMEX cannot have its socket at {path}: {error.strerror or error}"
-            fix = f"point {_SOCKET} at a free name of up to 107 bytes in a writable folder"
-            raise ImexdError("unwritable", cause, fix) from None
+        from imexd.nvidia.imex import command_socket
+
+        command_socket.clear(self.command_socket)
 
     def tls_files(self) -> list[str]:
         return sorted({_tls_file(self.values, key) for key in _TLS_KEYS} - {""})
@@ -110,6 +99,17 @@ class Config:
     def render_shared(self, address: str) -> str:
         nodes_file = self.shared_copies[1] if self.shared_copies else self.nodes_file
         return self.render(address, IMEX_NODE_CONFIG_FILE=str(nodes_file))
+
+
+class StockConfig(NamedTuple):
+    """The config of an IMEX that something else runs, with paths as this process sees them."""
+
+    values: Mapping[str, str]
+    path: Path
+    nodes_file: Path
+    log_file: Path | None  # None if IMEX logs to its console
+    server_port: int
+    command_port: int
 
 
 def parse(data: bytes, path: Path) -> dict[str, str]:
@@ -143,17 +143,27 @@ def check_overrides(overrides: Mapping[str, str], *, under_driver: bool = False)
         raise SettingError(f"the override {cause}", "give a number from 1 to 65535")
 
 
+def load_stock(settings: Settings) -> StockConfig:
+    """Read it as it is. If the driver root has it, so it has the files that it names."""
+    root = settings.driver_root or Path("/")
+
+    def locate(name: str | Path) -> Path:
+        inside = root / str(name).lstrip("/")
+        return inside if os.path.isdir(inside.parent) else Path(name).absolute()
+
+    path = settings.config or locate(DEFAULT_PATH)
+    values = _with_defaults(_read(path), path)
+    nodes_file = settings.nodes_file or locate(values.get("IMEX_NODE_CONFIG_FILE") or _STOCK_NODES)
+    log_file = locate(name) if (name := values.get("LOG_FILE_NAME", _STOCK_LOG)) else None
+    ports = int(values["SERVER_PORT"]), int(values["IMEX_CMD_PORT"])
+    return StockConfig(values, path, nodes_file, log_file, *ports)
+
+
 def load(settings: Settings) -> Config:
+    """The config that imexd starts IMEX with."""
     source = settings.config or DEFAULT_PATH
-    given: dict[str, str] = {}
-    if settings.config or os.path.lexists(source):
-        fix = "mount it readable, or point IMEXD_CONFIG at it"
-        given = parse(files.read_limited(source, LIMIT, "IMEX config", fix), source)
-    values = _BUILT_IN | given | dict(settings.overrides)
-    for key in ("SERVER_PORT", "IMEX_CMD_PORT"):
-        values[key] = values[key] or _BUILT_IN[key]
-    if cause := _bad_port(values):
-        raise ImexdError("bad-config", f"IMEX config {source}: {cause}", "correct the port")
+    given = _read(source) if settings.config or os.path.lexists(source) else {}
+    values = _with_defaults(given | dict(settings.overrides), source)
     _fit_to_machine(values, settings)
     in_pod = bool(settings.pod_name or os.environ.get("KUBERNETES_SERVICE_HOST"))
     stock_bind = given.get("IMEX_CMD_BIND_INTERFACE_IP", "") in ("", "0.0.0.0", "::")
@@ -182,12 +192,26 @@ def load(settings: Settings) -> Config:
     )
 
 
+def _read(path: Path) -> dict[str, str]:
+    fix = "make it readable, or point IMEXD_CONFIG at it"
+    return parse(files.read_limited(path, LIMIT, "IMEX config", fix), path)
+
+
+def _with_defaults(given: Mapping[str, str], path: Path) -> dict[str, str]:
+    values = _BUILT_IN | dict(given)
+    for key in ("SERVER_PORT", "IMEX_CMD_PORT"):
+        values[key] = values[key] or _BUILT_IN[key]
+    if cause := _bad_port(values):
+        raise ImexdError("bad-config", f"IMEX config {path}: {cause}", "correct the port")
+    return values
+
+
 def _fit_to_machine(values: dict[str, str], settings: Settings) -> None:
     stats = values["STATS_FILE_NAME"]
     if stats and (os.path.isdir(stats) or not files.writable(Path(stats))):
         values["STATS_FILE_NAME"] = ""  # a read-only root: they go to the console
-    if values.get(_SOCKET) and settings.driver_root:
-        values[_SOCKET] = _in_root_in_use(Path(values[_SOCKET]), settings.driver_root)
+    if values.get(SOCKET) and settings.driver_root:
+        values[SOCKET] = _in_root_in_use(Path(values[SOCKET]), settings.driver_root)
     if values.get(_TARGET) == "auto":
         from imexd.nvidia.imex import certificate
 
@@ -216,7 +240,7 @@ def _not_applied(overrides: Mapping[str, str]) -> tuple[Problem, ...]:
 
 def _in_root_in_use(path: Path, driver_root: Path) -> str:
     """NVIDIA's plugin looks for the socket in the root that has the driver."""
-    root = Path(tools.root_in_use(driver_root) or "/")
+    root = tools.root_in_use(driver_root)
     if driver_root.name and path.is_relative_to(driver_root) and not path.is_relative_to(root):
         return str(root / path.relative_to(driver_root))
     return str(path)

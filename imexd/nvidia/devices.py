@@ -1,10 +1,12 @@
-"""The device nodes that IMEX and jobs need. The kernel picks their numbers, but makes none."""
+"""Look at the device nodes that IMEX and jobs need. The driver picks their numbers, but makes none.
+
+Nothing here writes; mknod.py does.
+"""
 
 import contextlib
 import os
 import re
 import stat
-import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,19 +20,26 @@ CAPABILITY = f"proc/driver/nvidia/capabilities/{MANAGEMENT}"
 CAPS, CHANNELS = "nvidia-caps", "nvidia-caps-imex-channels"  # in /proc/devices and in /dev
 # A simulated driver root has this folder, with a proc and a dev that stand in for the machine's.
 SIMULATED_KERNEL = "simulated-kernel"
+CHANNEL_MODE = 0o666
 
-NO_DEVICE, NO_CHANNEL = "imex-no-device", "channel-missing"
-FIX = (
-    "run imexd as root, in a pod privileged and with the host's /dev, as the chart does by "
-    "default; or give the pod a ComputeDomain's daemon claim"
-)
+NO_DEVICE, NO_CHANNEL, BAD_CHANNEL = "imex-no-device", "channel-missing", "channel-unusable"
+AS_ROOT = "run imexd as root, in a pod privileged and with the host's /dev"
+FIX = f"{AS_ROOT}, as the chart does by default; or give the pod a ComputeDomain's daemon claim"
+_SLURM_CONFIGS = ("etc/slurm/slurm.conf", "run/slurm/conf/slurm.conf")
+_SLURM_MAKES_CHANNELS = re.compile(r"(?im)^\s*SwitchType\s*=\s*switch/nvidia_imex")
 
 
 class Device(NamedTuple):
     path: Path
     number: int  # major and minor
-    mode: int  # for a new node
-    owner: tuple[int, int] = (-1, -1)
+    mode: int
+    owner: tuple[int, int] = (-1, -1)  # -1: whoever creates it
+
+    @property
+    def is_private(self) -> bool:
+        """Whether only root or imexd's own user may write to it, as a umask leaves a new node."""
+        shared = any(self.mode & bits == bits for bits in (0o060, 0o006))
+        return not shared and self.owner[0] in (0, os.geteuid())
 
 
 class Kernel:
@@ -38,13 +47,14 @@ class Kernel:
 
     def __init__(self, top: Path, driver_root: Path | None) -> None:
         self.top, self.driver_root = top, driver_root
+        self.simulated = top.name == SIMULATED_KERNEL  # its nodes are files that hold major:minor
         characters = _text(top / "proc/devices").partition("Block devices")[0]
         self.majors = {
             name: int(major) for major, name in re.findall(r"(\d+) (nvidia\S*)", characters)
         }
 
     def management(self) -> Device | None:
-        """None if the driver is not loaded, has no IMEX, or keeps the number from us."""
+        """None if the driver is not loaded, has no IMEX, or its capability file is hidden."""
         # NVIDIA's container runtime hides parts of /proc/driver, but not a mounted root's.
         for top in filter(None, (self.top, self.driver_root)):
             minor = re.search(r"DeviceFileMinor: *(\d{1,6})\b", _text(top / CAPABILITY))
@@ -53,147 +63,132 @@ class Kernel:
                 return Device(path, os.makedev(self.majors[CAPS], int(minor[1])), 0o400)
         return None
 
-    def channel(self, number: int) -> Device:
-        path = self.top / "dev" / CHANNELS / f"channel{number}"
-        return Device(path, os.makedev(self.majors[CHANNELS], number), 0o666)
-
-    def channels_present(self) -> list[int]:
-        names = [path.name for path in (self.top / "dev" / CHANNELS).glob("channel*")]
-        numbers = [int(name[7:]) for name in names if re.fullmatch("[0-9]{1,6}", name[7:])]
-        return sorted(n for n in numbers if CHANNELS in self.majors and self.has(self.channel(n)))
-
     def gpus(self) -> list[Device]:
-        """The nodes that the Operator's driver makes in its own root, and not on the host."""
+        """The nodes that the Operator's driver makes in its own root, as /dev should have them."""
         found = []
         for path in self.driver_root.glob("dev/nvidia*") if self.driver_root else ():
             if re.fullmatch(r"nvidia(ctl|\d+)", path.name) and (theirs := self.read(path)):
                 found.append(theirs._replace(path=self.top / "dev" / path.name))
         return found
 
-    def has(self, device: Device) -> bool:
-        found = self.read(device.path)
-        return found is not None and found.number == device.number
+    def channels(self, numbers: tuple[int, ...]) -> list[Device]:
+        """These channels as they should be, in each folder where a job may get them from."""
+        if CHANNELS not in self.majors:
+            return []
+        major = self.majors[CHANNELS]
+        return [
+            Device(folder / f"channel{number}", os.makedev(major, number), CHANNEL_MODE)
+            for folder in self._channel_folders()
+            for number in numbers
+        ]
+
+    def channels_present(self) -> list[Device]:
+        """As they should be, the channels that have a file."""
+        names = [path.name for folder in self._channel_folders() for path in folder.glob("*")]
+        numbers = {int(name[7:]) for name in names if re.fullmatch("channel[0-9]{1,6}", name)}
+        return [
+            each for each in self.channels(tuple(sorted(numbers))) if os.path.lexists(each.path)
+        ]
+
+    def _channel_folders(self) -> list[Path]:
+        folders = [self.top / "dev"]
+        # The CDI spec of NVIDIA's device plugin names the driver root's dev, and not /dev.
+        root = self.driver_root
+        if root and (root.match(tools.OPERATOR_ROOT) or os.path.isdir(root / "dev")):
+            folders.append(root / "dev")
+        return [folder / CHANNELS for folder in dict.fromkeys(folders)]
 
     def read(self, path: Path) -> Device | None:
         with contextlib.suppress(OSError):
             about = path.stat()
-            if (number := self._number(path, about)) is not None:
-                owner = about.st_uid, about.st_gid
-                return Device(path, number, stat.S_IMODE(about.st_mode), owner)
+            found = Device(path, about.st_rdev, about.st_mode & 0o777, (about.st_uid, about.st_gid))
+            if stat.S_ISCHR(about.st_mode):
+                return found
+            if self.simulated and (numbers := re.fullmatch(r"(\d+):(\d+)\s*", _text(path))):
+                return found._replace(number=os.makedev(int(numbers[1]), int(numbers[2])))
         return None
 
-    def create(self, device: Device) -> None:
-        path = device.path
-        # The mode and owner of a stale node are somebody's choice of who may use it.
-        _, _, mode, owner = self.read(path) or device
-        with contextlib.suppress(FileExistsError):
-            path.parent.mkdir()
-            path.parent.chmod(0o755)  # whatever our umask is
-        draft = path.with_name(f".{path.name}.{threading.get_native_id()}")
-        try:
-            self._make(draft, device.number)
-            draft.chmod(mode)
-            os.chown(draft, *owner)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    def fault(self, wanted: Device) -> str:
+        """How the node differs from `wanted`, or ""."""
+        if not (found := self.read(wanted.path)):
+            state = "is not a device node" if os.path.lexists(wanted.path) else "is missing"
+        elif found.number != wanted.number:
+            has, needs = (f"{os.major(n)}:{os.minor(n)}" for n in (found.number, wanted.number))
+            state = f"has the numbers {has}, and should have {needs}"
+        elif wanted.path.parent.name == CHANNELS and found.is_private:
+            state = f"has mode {found.mode:04o}, and needs {CHANNEL_MODE:04o} for users to open it"
+        else:
+            return ""
+        return f"{wanted.path} {state}"
 
-    def may_create(self) -> bool:
-        effective = re.search(r"CapEff:\s*(\w+)", _text(Path("/proc/self/status")))
-        cap_mknod = bool(effective and int(effective[1], 16) >> 27 & 1)
-        return cap_mknod and os.access(self.top / "dev", os.W_OK)
-
-    def _number(self, path: Path, about: os.stat_result) -> int | None:
-        return about.st_rdev if stat.S_ISCHR(about.st_mode) else None
-
-    def _make(self, path: Path, number: int) -> None:
-        os.mknod(path, stat.S_IFCHR, number)
-
-
-class SimulatedKernel(Kernel):
-    """Its nodes are files that hold `major:minor`, which takes no privilege."""
-
-    def may_create(self) -> bool:
-        return os.access(self.top / "dev", os.W_OK)
-
-    def _number(self, path: Path, about: os.stat_result) -> int | None:
-        numbers = re.fullmatch(r"(\d+):(\d+)", _text(path))
-        return os.makedev(int(numbers[1]), int(numbers[2])) if numbers else None
-
-    def _make(self, path: Path, number: int) -> None:
-        path.write_text(f"{os.major(number)}:{os.minor(number)}")
+    def faults(self, wanted: list[Device]) -> str:
+        return listed(list(filter(None, map(self.fault, wanted))), 3)
 
 
 def machine_root(driver_root: Path | None) -> Path:
     """Where this machine's /proc and /etc are. A simulated one must not see the real ones."""
-    own = Path(tools.root_in_use(driver_root) or "/", SIMULATED_KERNEL) if driver_root else None
-    return own if own and os.path.isdir(own) else Path("/")
+    simulated = tools.root_in_use(driver_root) / SIMULATED_KERNEL if driver_root else None
+    return simulated if simulated and os.path.isdir(simulated) else Path("/")
 
 
 def kernel_of(settings: Settings) -> Kernel | None:
-    """None on a machine without IMEX, whose /dev is none of our business."""
-    root = Path(tools.root_in_use(settings.driver_root) or "/") if settings.driver_root else None
+    """None on a machine without IMEX, whose /dev imexd must leave alone."""
+    root = tools.root_in_use(settings.driver_root) if settings.driver_root else None
     if (top := machine_root(root)).name:
-        return SimulatedKernel(top, root)
+        return Kernel(top, root)
     try:
         imex = Path(tools.find(tools.IMEX, settings.driver_root))
     except ImexdError:
         return None
     # A simulated root can also be on PATH.
     if os.path.isdir(simulated := imex.parent.parent.parent / SIMULATED_KERNEL):
-        return SimulatedKernel(simulated, None)
+        return Kernel(simulated, None)
     return Kernel(Path("/"), root)
 
 
-def ensure(settings: Settings) -> list[Problem]:
-    """Create what is missing or has other numbers, and return what is still wrong."""
-    try:
-        kernel = kernel_of(settings)
-        return _for_imex(kernel) + _for_jobs(kernel, settings.channels) if kernel else []
-    except OSError as error:  # the driver root went away under us
-        return [Problem(NO_DEVICE, f"cannot check the device nodes: {error}", FIX)]
-
-
-def refused(device: Device) -> Problem | None:
-    # This also asks the container's device cgroup. Opening the node would pin the module.
-    if os.access(device.path, os.R_OK):
+def access_problem(management: Device) -> Problem | None:
+    # This also asks the container's device cgroup. Opening the node would pin the kernel module.
+    if os.access(management.path, os.R_OK):
         return None
-    return Problem(NO_DEVICE, f"imexd may not open {MANAGEMENT} ({device.path})", FIX)
+    return Problem(NO_DEVICE, f"imexd may not open {MANAGEMENT} ({management.path})", FIX)
 
 
-def _for_imex(kernel: Kernel) -> list[Problem]:
-    problems = []
-    if device := kernel.management():
-        if why := _put_right(kernel, [device]):
-            problems.append(Problem(NO_DEVICE, f"IMEX needs {MANAGEMENT}, but {why}", FIX))
-        elif problem := refused(device):
-            problems.append(problem)
-    if why := _put_right(kernel, kernel.gpus()):
-        problems.append(Problem(NO_DEVICE, f"IMEX needs the GPUs, but {why}", FIX))
-    return problems
-
-
-def _for_jobs(kernel: Kernel, channels: tuple[int, ...]) -> list[Problem]:
-    if channels and CHANNELS not in kernel.majors:
+def channel_problems(settings: Settings) -> list[Problem]:
+    """Only IMEXD_CHANNELS proves that jobs depend on the host's channels, so only it can block."""
+    if not (kernel := kernel_of(settings)):
+        return []
+    if settings.channels and CHANNELS not in kernel.majors:
         cause = f"IMEXD_CHANNELS is set, but /proc/devices does not list {CHANNELS}"
-        return [Problem(NO_CHANNEL, cause, "load an NVIDIA driver that has IMEX")]
-    if why := _put_right(kernel, [kernel.channel(number) for number in channels]):
-        fix = "run imexd as root, in a pod privileged and with the host's /dev"
-        return [Problem(NO_CHANNEL, f"jobs need an IMEX channel, but {why}", fix)]
-    return []
+        return [Problem(NO_CHANNEL, cause, "load an NVIDIA driver that has IMEX", blocks=True)]
+    wanted = kernel.channels(settings.channels) or kernel.channels_present()
+    if faults := kernel.faults(wanted):
+        code = BAD_CHANNEL if all(kernel.read(each.path) for each in wanted) else NO_CHANNEL
+        fix = AS_ROOT if settings.channels else "correct it, or list it in IMEXD_CHANNELS"
+        cause = f"jobs need an IMEX channel, but {faults}"
+        return [Problem(code, cause, fix, blocks=bool(settings.channels))]
+    if wanted or CHANNELS not in kernel.majors or settings.peers != "file":
+        return []
+    return [] if slurm_makes_channels(kernel) else [no_channel(kernel)]
 
 
-def _put_right(kernel: Kernel, devices: list[Device]) -> str:
-    """What could not be created and why, or ""."""
-    failed, why = [], ""
-    for device in devices:
-        try:
-            if not kernel.has(device):
-                kernel.create(device)
-        except OSError as error:
-            failed.append(str(device.path))
-            why = error.strerror or str(error)
-    return why and f"imexd cannot create {listed(failed, 3)}: {why}"
+def slurm_makes_channels(kernel: Kernel) -> bool:
+    return any(_SLURM_MAKES_CHANNELS.search(_text(kernel.top / name)) for name in _SLURM_CONFIGS)
+
+
+def no_channel(kernel: Kernel) -> Problem:
+    return Problem(
+        NO_CHANNEL,
+        f"{kernel.top / 'dev' / CHANNELS} has no channel, and a job without one fails with "
+        "CUDA_ERROR_NOT_PERMITTED while IMEX is READY",
+        "set IMEXD_CHANNELS=0, unless NVIDIA's DRA driver, a CDI spec or Slurm's "
+        "switch/nvidia_imex gives each job its channel",
+    )
+
+
+def ensure(settings: Settings) -> list[Problem]:
+    from imexd.nvidia import mknod
+
+    return mknod.ensure(settings)
 
 
 def _text(path: Path) -> str:

@@ -38,6 +38,7 @@ DEFAULTS = {
     "chatter": "60",  # seconds between the log lines of those attempts
     "ctl": "",  # hang, hang-matrix, or error-N for that code from every query
     "ctl-delay": "0",  # seconds before -q answers
+    "channels": "",  # the numbers of the channels that the host has made
     "devices": "",  # missing: imexd has to create them; kernel: the machine's own /proc and /dev
 }
 

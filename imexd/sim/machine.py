@@ -49,9 +49,10 @@ class Machine:
         self.root = root.absolute()
         self.bin = self.root / "usr/bin"
         self.kernel = self.root / KERNEL
+        self.channels = self.kernel / "dev/nvidia-caps-imex-channels"
         self.management_device = self.kernel / "dev/nvidia-caps/nvidia-cap4323"
-        self.install()
         self.set(**{"devices": read(f"{self.root}/knobs/devices"), **knobs})
+        self.install()  # last, since a running imexd starts to use the root once it has binaries
 
     def install(self) -> None:
         words = {
@@ -82,6 +83,11 @@ class Machine:
             self._install_libraries()
         if "devices" in knobs:
             self._boot(str(knobs["devices"]))
+        if "channels" in knobs:
+            shutil.rmtree(self.channels, ignore_errors=True)
+            for number in str(knobs["channels"]).split():
+                files.replace(self.channels / f"channel{number}", f"234:{number}", "the simulator")
+                (self.channels / f"channel{number}").chmod(0o666)
 
     def _install_libraries(self) -> None:
         """As on a host: NVIDIA's lie beside a libc that the image's programs cannot load."""

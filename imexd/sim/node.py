@@ -33,7 +33,7 @@ def wait_for(condition: Callable[[], T], within: float, poll: float = 0.05) -> T
 class SimulatedNode:
     def __init__(self, folder: Path, name: str, address: str, **knobs: object) -> None:
         self.name, self.folder, self.address = name, folder, address
-        self.machine = Machine(folder / "machine", **knobs)
+        self.machine = Machine(folder / "machine", **{"channels": 0, **knobs})
         self.state_dir, self.config = folder / "state", folder / "config.cfg"
         self.nodes_file, self.hosts_file = folder / "nodes_config.cfg", folder / "hosts"
         self.log_file = folder / "log"

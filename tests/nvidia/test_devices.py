@@ -1,11 +1,13 @@
 import os
+import shutil
 import stat
 import subprocess
 
 import pytest
 
+from imexd.cli.checks import devices as checks
 from imexd.common import settings
-from imexd.nvidia import devices
+from imexd.nvidia import devices, mknod
 from imexd.nvidia.imex import failures
 from imexd.sim.machine import Machine
 
@@ -15,9 +17,18 @@ def machine(tmp_path):
     return Machine(tmp_path / "run/nvidia/driver", devices="missing", start_delay=0, faults="crash")
 
 
-def ensure(machine, channels=""):
+def settings_of(machine, channels="", peers="pods"):
     host = str(machine.root.parents[2])
-    return devices.ensure(settings.load({"IMEXD_DRIVER_ROOT": host, "IMEXD_CHANNELS": channels}))
+    variables = {"DRIVER_ROOT": host, "CHANNELS": channels, "PEERS": peers}
+    return settings.load({f"IMEXD_{name}": value for name, value in variables.items()})
+
+
+def ensure(*arguments):
+    return mknod.ensure(settings_of(*arguments))
+
+
+def doctor(*arguments, running=False):
+    return checks.examine(settings_of(*arguments), running=running)[1]
 
 
 def nodes(machine):
@@ -105,13 +116,64 @@ def test_only_a_real_imex_leads_to_the_machines_dev(machine, monkeypatch):
 
 def test_a_real_character_device_is_made(machine):
     kernel = devices.Kernel(machine.kernel, None)
+    kernel.simulated = False
     device = kernel.management()
     try:
-        kernel.create(device)
+        mknod.create(kernel, device)
     except PermissionError:
         pytest.skip("mknod needs CAP_MKNOD")
 
     about = machine.management_device.stat()
     assert (about.st_mode, about.st_rdev) == (stat.S_IFCHR | 0o400, os.makedev(511, 4323))
-    assert kernel.has(device)
-    assert not kernel.has(device._replace(number=os.makedev(510, 4323)))
+    assert not kernel.fault(device)
+    assert "511:4323, and should have 510:4323" in kernel.fault(
+        device._replace(number=os.makedev(510, 4323))
+    )
+
+
+def test_the_operators_root_gets_the_channel_too_and_again_when_it_is_replaced(machine):
+    channel = machine.root / "dev" / devices.CHANNELS / "channel0"
+    for _ in range(2):
+        assert ensure(machine, "0") == []
+        assert (channel.read_text(), channel.stat().st_mode & 0o777) == ("234:0", 0o666)
+        shutil.rmtree(machine.root)
+        Machine(machine.root)
+    assert [problem.blocks for problem in devices.channel_problems(settings_of(machine, "0"))] == [
+        1
+    ]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "mode", "words"),
+    [
+        ("234:0", 0o600, "has mode 0600, and needs 0666"),
+        ("234:0", 0o644, "has mode 0644, and needs 0666"),
+        ("511:4323", 0o400, "has the numbers 511:4323, and should have 234:0"),
+    ],
+)
+def test_a_wrong_channel_is_reported_and_with_the_setting_put_right(machine, numbers, mode, words):
+    ensure(machine, "0")
+    (machine.channels / "channel0").write_text(numbers)
+    (machine.channels / "channel0").chmod(mode)
+
+    (warning,) = ensure(machine)
+    (blocker,) = devices.channel_problems(settings_of(machine, "0"))
+    assert (warning.code, warning.blocks, blocker.blocks) == ("channel-unusable", False, True)
+    assert words in warning.cause
+    assert doctor(machine, "0").result == "warn"
+    assert doctor(machine, "0", running=True).result == "fail"
+    assert nodes(machine)["channel0"] == (numbers, mode)
+
+    assert ensure(machine, "0") == []
+    assert (nodes(machine)["channel0"], doctor(machine, "0").result) == (("234:0", 0o666), "pass")
+
+
+def test_no_channel_on_bare_metal_is_a_warning_unless_slurm_makes_them(machine):
+    assert [(each.code, each.blocks) for each in ensure(machine, "", "file")] == [
+        ("channel-missing", False)
+    ]
+    (config := machine.kernel / "etc/slurm/slurm.conf").parent.mkdir(parents=True)
+    config.write_text("#SwitchType=switch/nvidia_imex\n")
+    assert ensure(machine, "", "file")
+    config.write_text("ClusterName=a\nswitchtype = switch/nvidia_imex\n")
+    assert (ensure(machine, "", "file"), doctor(machine, "", "file").result) == ([], "pass")

@@ -93,7 +93,8 @@ class Machine:
         """As on a host: NVIDIA's lie beside a libc that the image's programs cannot load."""
         folder = self.root / f"usr/lib/{os.uname().machine}-linux-gnu"
         for name in (LIBRARY, "libnvidia-ml.so.1", "libc.so.6"):
-            files.replace(folder / name, "simulated", "the simulator")
+            if not (folder / name).exists():  # the root may be / itself
+                files.replace(folder / name, "simulated", "the simulator")
 
     def _boot(self, devices: str) -> None:
         if devices not in ("", "missing", "kernel"):

@@ -62,7 +62,7 @@ def test_without_a_state_folder_the_links_work_and_are_gone_afterwards(tmp_path)
     command = [sys.executable, "-m", "imexd", "doctor"]
     done = subprocess.run(command, env=environ | {"TMPDIR": str(temporary)}, capture_output=True)
 
-    assert re.search(rb"pass +IMEX version +620", done.stdout), done.stdout
+    assert re.search(rb"pass .* 620\.12\.01", done.stdout), done.stdout
     assert (list(temporary.iterdir()), (tmp_path / "absent").exists()) == ([], False)
 
 

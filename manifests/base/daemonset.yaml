@@ -129,7 +129,7 @@ spec:
         - name: state
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
         - name: imex-run
-          emptyDir: {}
+          emptyDir: {medium: Memory}
         - name: driver-root
           hostPath: {path: /, type: Directory}
         - name: dev

@@ -36,6 +36,8 @@ historyHostPath: ""
 domain: ""  # default: the release's name
 slots: 18
 addressing: auto
+# when-idle: a change of addresses waits until this node has no job. Unset is at-once.
+restart: ""
 readyWhen: local
 expectFabric: false
 logLevel: info
@@ -76,6 +78,7 @@ admissionPolicy:
   enabled: true  # needs Kubernetes 1.30
 
 priorityClassName: system-node-critical
+priorityClassQuota: ""  # true or false: the ResourceQuota that GKE wants for it. Default: on GKE
 nodeSelector: {}  # default: nvidia.com/gpu.present=true, unless `simulate` or `affinity` is set
 affinity: {}
 tolerations:

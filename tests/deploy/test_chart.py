@@ -13,7 +13,7 @@ import yaml
 from imexd.kube.api import path_of
 from imexd.peers.model import CLIQUE_LABEL
 from tests.support.chart import CHART, STRICT_APPLY, by_kind, containers_of, pod_spec, render
-from tests.support.cluster import RefusedError
+from tests.support.cluster import Cluster, RefusedError
 from tests.support.container import ContainedNode
 from tests.support.driver import define
 from tests.support.nodes import is_linked
@@ -111,6 +111,37 @@ def test_the_holder_is_a_native_sidecar_only_where_there_are_any(cluster, versio
     assert env["IMEXD_CHANNELS"] == "0,1"
     assert env["IMEXD_SET_IMEX_CMD_UNIX_DOMAIN_PATH"].endswith("/etc/nvidia-imex/imex_ctrl.sock")
     cluster.run(*STRICT_APPLY, text=text)
+
+
+def test_persist_dat_is_in_memory_and_a_channel_can_be_made_in_the_driver_root(cluster):
+    spec, container, env = pod_spec(render(cluster, {"channels": [0], "restart": "when-idle"}))
+    mounts = {mount["mountPath"]: mount for mount in container["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in spec["volumes"]}
+
+    assert volumes[mounts["/var/run/nvidia-imex"]["name"]]["emptyDir"] == {"medium": "Memory"}
+    assert (mounts["/driver-root"]["readOnly"], env["IMEXD_RESTART"]) == (False, "when-idle")
+
+
+def test_an_api_server_that_limits_critical_pods_as_gke_does_admits_ours(tmp_path):
+    scope = {"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"]}
+    version = {"apiVersion": "apiserver.config.k8s.io/v1"}
+    limits = {"limitedResources": [{"resource": "pods", "matchScopes": [scope]}]}
+    quota = version | limits | {"kind": "ResourceQuotaConfiguration"}
+    plugins = {"plugins": [{"name": "ResourceQuota", "configuration": quota}]}
+    config = tmp_path / "admission.json"
+    config.write_text(json.dumps(version | plugins | {"kind": "AdmissionConfiguration"}))
+
+    def admits(version):
+        namespace = gke.new_namespace()
+        text = render(gke, {"admissionPolicy": {"enabled": False}}, namespace, version=version)
+        gke.run("kubectl", "apply", "-f", "-", text=text)
+        pod = {"metadata": {"name": "p"}, "spec": pod_spec(text)[0]}
+        return gke.call("POST", path_of("pods", namespace), pod)
+
+    with Cluster(tmp_path, flags=[f"--admission-control-config-file={config}"]) as gke:
+        with pytest.raises(RefusedError, match="insufficient quota"):
+            admits("1.34.0")
+        assert admits("1.34.0-gke.1")
 
 
 def test_values_reach_the_pod(cluster):

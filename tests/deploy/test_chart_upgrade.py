@@ -30,6 +30,10 @@ RELEASED_VALUES = {
 }
 
 
+def volumes_of(spec):
+    return [volume for volume in spec["volumes"] if volume["name"] != "imex-run"]
+
+
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
@@ -50,7 +54,7 @@ def test_released_values_give_imex_what_they_gave_it(cluster, released, values):
     assert containers_of(spec).get("extra") == containers_of(old_spec).get("extra")
     for key in old_spec.keys() - {"containers", "initContainers", "volumes"}:
         assert spec[key] == old_spec[key]
-    assert spec["volumes"] == old_spec["volumes"] or "nvidia" in values
+    assert volumes_of(spec) == volumes_of(old_spec) or "nvidia" in values
     cluster.run(*STRICT_APPLY, text=text)
 
 
@@ -70,7 +74,8 @@ def test_values_that_pin_the_released_image_get_its_pod(cluster, released):
     values = {"image": {"tag": "0.1.0"}, "imex": {"tls": {"secretName": "tls"}}}
     old, new = (pod_spec(render(cluster, values, chart=chart))[0] for chart in (released, CHART))
 
-    assert {key: new[key] for key in old} == old
+    assert volumes_of(new) == volumes_of(old)
+    assert all(new[key] == old[key] for key in old.keys() - {"volumes"})
     assert not new["initContainers"]
 
 

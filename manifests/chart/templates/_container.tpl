@@ -55,6 +55,9 @@ IMEXD_SET_{{ $key }}: {{ include "imexd.text" $value | quote }}
 {{- with .Values.channels }}
 IMEXD_CHANNELS: {{ join "," . | quote }}
 {{- end }}
+{{- with .Values.restart }}
+IMEXD_RESTART: {{ . }}
+{{- end }}
 {{- if .Values.labelNode }}
 IMEXD_LABEL_NODE: "true"
 {{- end }}
@@ -133,7 +136,7 @@ volumeMounts:
   - {name: state, mountPath: /etc/hosts, subPath: hosts}
   {{- end }}
   {{- if eq $mode "hostRoot" }}
-  - {name: driver-root, mountPath: /driver-root, readOnly: {{ not .Values.nvidia.hostManaged }}, mountPropagation: HostToContainer}
+  - {name: driver-root, mountPath: /driver-root, readOnly: {{ not (or .Values.nvidia.hostManaged .Values.channels) }}, mountPropagation: HostToContainer}
   - {name: dev, mountPath: /dev}
   {{- else if .Values.simulate }}
   - {name: driver-root, mountPath: /driver-root}

@@ -122,8 +122,9 @@ spec:
       volumes:
         - name: state
           emptyDir: {medium: Memory, sizeLimit: {{ .Values.stateVolume.sizeLimit }}}
+        # IMEX waits for the importers that its persist.dat lists. A reboot ends their imports.
         - name: imex-run
-          emptyDir: {}
+          emptyDir: {medium: Memory}
         {{- if eq $mode "hostRoot" }}
         - name: driver-root
           hostPath: {path: {{ quote .Values.nvidia.driverRoot }}, type: Directory}

@@ -1,5 +1,7 @@
-# Two workers on two nodes of one rack, beside the chart with
+# Two workers on two nodes that you name, beside the chart with
 #   --set channels={0},labelNode=true,http.enabled=true
+# and NVIDIA's device plugin with IMEX_CHANNEL_IDS=0, which gives the channel to each container
+# that has GPUs. docs/running-jobs.md has both commands.
 # Replace REGISTRY, the two node names, and the worker's image and command.
 apiVersion: batch/v1
 kind: Job
@@ -40,7 +42,7 @@ spec:
         - name: worker
           image: debian:stable-slim
           command: [sh, -ec, "cd /dev/nvidia-caps-imex-channels; exec 3<channel0; ls -l"]
-          env:
+          env:  # only for a runtime that is not in `cdi` mode; the GPU Operator's ignores it
             - {name: NVIDIA_IMEX_CHANNELS, value: "0"}
           resources:
             limits: {nvidia.com/gpu: 4}  # a whole tray, so the workers get a node each

@@ -84,6 +84,7 @@ class Guest:
         """Load the made-up kernel module, and put the simulated binaries under `root`."""
         if root == OPERATOR_ROOT:  # a mount, which pods that are older see only by propagation
             self.run(f"mkdir -p {root} && mount -t tmpfs driver {root}")
+            self.run(f"mkdir {root}/dev")
         self.run(f"modprobe fake_nvidia swap={self.number - 1}")
         self.simulate(root, devices="kernel", **knobs)
 
@@ -96,7 +97,8 @@ class Guest:
         self.run(
             f"""modprobe -r fake_nvidia
             ! mountpoint -q {OPERATOR_ROOT} || umount {OPERATOR_ROOT}
-            rm -rf /usr/bin/nvidia-* /usr/lib/simulator /knobs /dev/nvidia-caps*"""
+            rm -rf /usr/bin/nvidia-* /usr/lib/simulator /usr/lib/*/libnvidia-* /knobs
+            rm -rf /dev/nvidia-caps* /etc/nvidia-imex/imex_ctrl.sock"""
         )
 
     def imex_pids(self):

@@ -12,12 +12,14 @@ from tests.vm.disk import RECIPES
 from tests.vm.guest import PATIENCE, eventually, on_each
 from tests.vm.network import API_ADDRESS, pod_range_of
 
+CHANNEL = "/dev/nvidia-caps-imex-channels/channel0"
 _API_FLAGS = (
     f"--service-cluster-ip-range={API_ADDRESS}/24",
     "--kubelet-preferred-address-types=InternalIP",
 )
 _CONTROLLERS = "job,nodelifecycle,podgc,serviceaccount,root-ca-cert-publisher"
 _NVIDIA_RUNTIME = """
+containerd.runtimes.runc.options.BinaryName = "/usr/local/bin/nvidia-runtime"
 containerd.runtimes.nvidia.runtime_type = "io.containerd.runc.v2"
 containerd.runtimes.nvidia.options.BinaryName = "/usr/local/bin/nvidia-runtime"
 """
@@ -61,10 +63,20 @@ class Kubernetes:
         ready = f"kubectl wait --for=condition=Ready node/{guest.name} --timeout=0"
         eventually(lambda: self.attempt(ready).returncode == 0)
 
+    def start_device_plugin(self, guest, driver_root):
+        """As NVIDIA's does with IMEX_CHANNEL_IDS=0: it looks in two places, and names one."""
+        in_root = driver_root.rstrip("/") + CHANNEL
+        eventually(lambda: guest.succeeds(f"test -c {CHANNEL} || test -c {in_root}"))
+        guest.write("/run/nvidia-cdi.json", json.dumps({CHANNEL: in_root}))
+        gpus = {"status": {"capacity": {"nvidia.com/gpu": "4"}}}
+        self.cluster.call("PATCH", f"/api/v1/nodes/{guest.name}/status", gpus)
+
     def _leave(self, guest):
         guest.attempt(
             f"""systemctl stop kubelet containerd
             echo 1 | tee /sys/fs/cgroup/kubepods*/cgroup.kill || true
+            rm -f /run/nvidia-cdi.json
+            sed -i '/^containerd.runtimes.nvidia\\|BinaryName/d' /etc/containerd/config.toml
             hostname node-{guest.number}"""
         )
         guest.name = f"node-{guest.number}"

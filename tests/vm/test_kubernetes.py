@@ -10,9 +10,18 @@ from tests.support.manual import blocks
 from tests.support.tools import MANIFESTS
 from tests.vm.guest import OPERATOR_ROOT, Guest, eventually, is_linked, on_each
 from tests.vm.images import BROKEN, CURRENT, NEXT, REGISTRY, REPOSITORY
+from tests.vm.kubernetes import CHANNEL
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
+DRIVER_620 = {
+    "version": "620.12.01",
+    "package-number": "version log matrix",
+    "library": "linked",
+    "retry": 20,  # or 16 unused slots keep the guest busy
+}
+ROOTS = "/", OPERATOR_ROOT  # of the two guests' drivers
 _PATIENT = """
+nvidia: {hostManaged: true}
 upgradeGuard: true
 extraArgs: [--ctl-timeout=60, --hang-timeout=10m]
 probes:
@@ -36,13 +45,13 @@ def linked(kubernetes, version=CURRENT):
 def installed(kubernetes):
     """The first guest has a host driver. The second gets the Operator's after its pod runs."""
     first, second = kubernetes.guests
-    first.install_driver(retry=20)  # or 16 unused slots keep the guest busy
+    first.install_driver(**DRIVER_620)
     kubernetes.run(
         "helm install imexd manifests/chart -n imexd --create-namespace "
         f"--set image.repository={REPOSITORY}"
     )
     eventually(lambda: "missing-binary" in json.dumps(kubernetes.status(second)))
-    second.install_driver(OPERATOR_ROOT, retry=20)
+    second.install_driver(OPERATOR_ROOT, **DRIVER_620)
     return linked(kubernetes)
 
 
@@ -118,19 +127,49 @@ def test_imex_outlives_an_out_of_memory_kill_and_a_debug_container(kubernetes, u
     eventually(lambda: kubernetes.run(f"kubectl -n imexd get pod {pod} -o jsonpath='{debugged}'"))
 
 
-def test_an_unprivileged_job_passes_the_gate_and_opens_its_channel(kubernetes, for_jobs):
-    for guest in kubernetes.guests:
-        gpus = {"status": {"capacity": {"nvidia.com/gpu": "4"}}}
-        kubernetes.cluster.call("PATCH", f"/api/v1/nodes/{guest.name}/status", gpus)
+@pytest.fixture(scope="module")
+def gpu_nodes(kubernetes, for_jobs):
+    for guest, root in zip(kubernetes.guests, ROOTS, strict=True):
+        kubernetes.start_device_plugin(guest, root)
     runtime = {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
     kubernetes.cluster.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime)
     kubernetes.run("kubectl label namespace default pod-security.kubernetes.io/enforce=restricted")
+
+
+def run_shared_channel_job(kubernetes):
     job = (MANIFESTS / "examples/shared-channel.yaml").read_text().replace("REGISTRY", REGISTRY)
     kubernetes.run("kubectl apply -f -", job.replace("debian:stable-slim", f"{REPOSITORY}:pause"))
     kubernetes.run("kubectl wait --for=condition=Complete job/shared-channel --timeout=9m")
-
     seen = kubernetes.run("kubectl logs -l job-name=shared-channel -c worker")
+    kubernetes.run("kubectl delete job shared-channel")
     assert len(set(re.findall(r"crw-rw-rw- .* (\d+), +0 .* channel0", seen))) == 2
+
+
+def test_an_unprivileged_job_passes_the_link_check_and_opens_its_channel(kubernetes, gpu_nodes):
+    run_shared_channel_job(kubernetes)
+
+
+def claim_would_pass(guest, root):
+    """Make the call that the DRA driver's plugin makes in host-managed mode."""
+    return guest.attempt(
+        f"""mkdir -p /run/plugin; ln -sf {root}/usr/lib/*/libnvidia-imex.so.1 /run/plugin
+        LD_LIBRARY_PATH=/run/plugin {root}/usr/bin/nvidia-imex-ctl -q \\
+            --u={root}/etc/nvidia-imex/imex_ctrl.sock"""
+    ).stdout.split() == ["READY"]
+
+
+def test_imex_its_socket_and_the_channel_outlast_a_new_driver_root(
+    kubernetes, gpu_nodes, undisturbed
+):
+    second = kubernetes.guests[1]
+    assert list(map(claim_would_pass, kubernetes.guests, ROOTS)) == [True, True]
+
+    second.run(f"umount --lazy {OPERATOR_ROOT}")
+    second.install_driver(OPERATOR_ROOT, **DRIVER_620)
+
+    eventually(lambda: claim_would_pass(second, OPERATOR_ROOT))
+    eventually(lambda: second.succeeds(f"test -c {OPERATOR_ROOT}{CHANNEL}"))
+    run_shared_channel_job(kubernetes)
 
 
 def take_out(kubernetes, guest):

@@ -1,4 +1,4 @@
-"""The supervisor as the holder's own child: started again whenever it ends, without end."""
+"""The supervisor as the holder's own child: restarted with a backoff whenever it ends."""
 
 import _socket
 import os
@@ -9,7 +9,7 @@ from imexd.holder.daemon import NEVER
 from imexd.holder.system import Group, signal
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 30
-# A supervisor that was killed has shown no fault of its own, and the node is waiting for one.
+# Being killed is not the supervisor's own fault, so its successor is likely to work.
 _LONGEST_BACKOFF_AFTER_KILL = 0.4
 _STABLE_AFTER = 30
 
@@ -34,7 +34,7 @@ class SupervisorChild:
                 [sys.executable, *sys.orig_argv[1:]],
                 environment,
                 {wire.CHILD_DESCRIPTOR: its.fileno()},
-                signal.SIGTERM,  # if we are killed, it has yet to remove `ready`
+                signal.SIGTERM,  # not SIGKILL: if we die, it must still remove `ready`
             )
         finally:
             its.close()
@@ -42,6 +42,7 @@ class SupervisorChild:
         return ours
 
     def replace(self) -> None:
+        """On SIGHUP. This end counts as no failure, and the successor starts at once."""
         self._failures, self.start_at = -1, 0
         if self.process:
             self.process.send(signal.SIGTERM, all_of_it=False)
@@ -54,9 +55,6 @@ class SupervisorChild:
             self._failures = min(self._failures, 0)
         killed = status in (-signal.SIGKILL, -signal.SIGTERM, 0)
         longest = _LONGEST_BACKOFF_AFTER_KILL if killed else _LONGEST_BACKOFF
-        delay = (
-            min(longest, _FIRST_BACKOFF * (1 << min(self._failures, 20)))
-            if self._failures > 0
-            else 0
-        )
+        backoff = _FIRST_BACKOFF * 2 ** min(self._failures, 20)
+        delay = min(longest, backoff) if self._failures > 0 else 0
         self.start_at, self._failures = now + delay, self._failures + 1

@@ -1,4 +1,4 @@
-"""The one IMEX: its life, its end and its output."""
+"""The IMEX process: starting it, stopping it, and keeping its latest output."""
 
 import os
 
@@ -6,7 +6,7 @@ from imexd.holder.system import Group, signal
 from imexd.holder.wire import NO_DAEMON
 
 NEVER = float("inf")
-RING = 128 * 1024
+RING = 128 * 1024  # bytes of output that are kept
 _LARGEST_PIPE = 2**20  # with 64 KiB pages
 _CHUNK = RING // 2
 
@@ -18,7 +18,7 @@ class Daemon:
         self.exit = ""  # of the last run: its status, negative for a signal
         self.error = ""  # or why it could not be started
         self.output: int | None = None
-        # Filled in place: a buffer that is moved about leaves the heap full of holes.
+        # A ring of fixed size, because growing and trimming a buffer fragments the heap.
         self._ring = memoryview(bytearray(RING))
         self.printed = self.run_began = 0  # in bytes of all runs' output
         self.grace = 0.0
@@ -31,7 +31,7 @@ class Daemon:
 
     @property
     def life(self) -> str:
-        """Changes whenever a verdict on the daemon no longer holds."""
+        """A report is green only while its `public.about` equals this."""
         if not self.process:
             return NO_DAEMON
         return "stopping" if self.stopping else str(self.run)
@@ -57,10 +57,11 @@ class Daemon:
     def keep_time(self, now: float) -> float:
         """Send the signals that are due, and say when the next is."""
         if self.process and self._term_at <= now:
+            self._kill_at += now - self._term_at  # it gets its whole grace, even if we are late
             self._term_at = NEVER
             self.process.send(signal.SIGTERM)
             self.process.send(signal.SIGCONT)  # a stopped process cannot act on SIGTERM
-        elif self.process and self._kill_at <= now:
+        if self.process and self._kill_at <= now:
             self._kill_at, self.killed_at = NEVER, now
             self.process.send(signal.SIGKILL)
         return min(self._term_at, self._kill_at)
@@ -70,7 +71,7 @@ class Daemon:
         if self.output is None:
             return False
         try:
-            count = os.readv(self.output, self._stretch(self.printed, _CHUNK))
+            count = os.readv(self.output, self._slices(self.printed, _CHUNK))
         except BlockingIOError:
             return False
         if not count:
@@ -80,16 +81,16 @@ class Daemon:
 
     def output_since(self, position: int) -> bytes:
         position = max(position, self.printed - RING)
-        return b"".join(self._stretch(position, self.printed - position))
+        return b"".join(self._slices(position, self.printed - position))
 
-    def _stretch(self, position: int, length: int) -> list[memoryview]:
+    def _slices(self, position: int, length: int) -> list[memoryview]:
         start = position % RING
         return [self._ring[start : start + length], self._ring[: max(0, start + length - RING)]]
 
     def reaped(self, status: int) -> None:
         assert self.process
         self.process.close()
-        # All that the pipe holds, and no more: an orphan may go on writing to it.
+        # Read what is left in the pipe, up to a limit: an orphan may go on writing to it.
         enough = self.printed + _LARGEST_PIPE
         while self.printed < enough and self.drain():
             pass

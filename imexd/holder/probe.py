@@ -2,6 +2,7 @@
 
 import _socket
 import os
+import time
 
 from imexd.holder import wire
 from imexd.holder.wire import DEFAULT_STATE_DIR as DEFAULT_STATE_DIR
@@ -11,6 +12,7 @@ KINDS = ("readiness", "startup", "liveness")
 CHECKS = ("check", "check-peers")
 
 _PATIENCE = 3
+_VALID_UNTIL = "public.valid_until"
 _PASSED = {"startup": "started", "liveness": "alive"}
 
 
@@ -34,38 +36,55 @@ def phrase(kind: str, passed: bool, summary: str) -> str:
 
 
 def peek(state_dir: str, patience: float = _PATIENCE, **asked: str) -> wire.Message:
-    """What the holder knows. If there is none to ask, `absent` says why."""
+    """What the holder knows. Give the result to `absence` before believing any of it."""
+    deadline = time.monotonic() + patience
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            seen = _exchange(f"{state_dir}/{wire.SOCKET_FILE}", {"is": "peek", **asked}, left)
+        except (BlockingIOError, BrokenPipeError, ConnectionResetError, TimeoutError):
+            time.sleep(0.05)  # its queue is full, or it dropped us to make room: it is there
+        except PermissionError as error:
+            cause = f"cannot read {state_dir}: {error.strerror}"
+            return {"absent": cause, "fix": "probe as the supervisor's user"}
+        except OSError:
+            fix = "start `imexd run`, or set IMEXD_STATE_DIR to the folder it uses"
+            return {"absent": f"no supervisor is running in {state_dir}", "fix": fix}
+        else:
+            # A 0.2 holder passes the report's time on without looking at it.
+            if seen["supervisor"] == "up":
+                seen["late"] = wire.flag(float(seen.get(_VALID_UNTIL, "inf")) <= time.monotonic())
+            return seen
+    cause = f"imexd is frozen: its holder did not answer in {patience:g} s"
+    return {"absent": cause, "fix": "restart it"}
+
+
+def _exchange(path: str, question: wire.Message, timeout: float) -> wire.Message:
     link, received = _socket.socket(_socket.AF_UNIX), bytearray()
-    link.settimeout(patience)
-    cause = f"no supervisor is running in {state_dir}"
-    fix = "start `imexd run`, or set IMEXD_STATE_DIR to the folder it uses"
+    link.settimeout(timeout)
     try:
-        wire.at_socket_path(link.connect, f"{state_dir}/{wire.SOCKET_FILE}")
-        link.sendall(wire.pack({"is": "peek", **asked}))
+        wire.at_socket_path(link.connect, path)
+        link.sendall(wire.pack(question))
         while chunk := link.recv(65536):
             received += chunk
             if message := wire.take(received):
                 return message
-    except (TimeoutError, BlockingIOError):
-        cause, fix = f"imexd is frozen: its holder did not answer in {patience:g} s", "restart it"
-    except PermissionError as error:
-        cause, fix = f"cannot read {state_dir}: {error.strerror}", "probe as the supervisor's user"
-    except OSError:
-        pass
+        raise ConnectionResetError
     finally:
         link.close()
-    return {"absent": cause, "fix": fix}
 
 
 def absence(seen: wire.Message) -> tuple[str, str] | None:
     """Why no supervisor is at work, as a cause and a fix. None if one is."""
     if "absent" in seen:
         return seen["absent"], seen.get("fix", "")
-    if seen["supervisor"] == "up":
+    if seen["supervisor"] == "up" and not seen.get("late"):
         return None
     imex = "; IMEX runs on" if seen["pid"] else ""
     if seen["supervisor"] == "frozen":
         return f"the supervisor has been frozen for {wire.FROZEN_AFTER} s{imex}", "restart it"
+    if seen.get("late"):
+        fix = "if this lasts, see whether the supervisor is paused or short of CPU"
+        return f"the supervisor's last report is out of date{imex}", fix
     if seen["last_end"]:
         # A 0.2 holder has only `last_end`, one sentence with the fix in it.
         cause = seen.get("last_cause", seen["last_end"])
@@ -80,30 +99,31 @@ def why_absent(seen: wire.Message) -> str:
 
 
 def judge(kind: str, seen: wire.Message) -> tuple[bool, str]:
-    absence = why_absent(seen)
+    """Whether a probe of that kind passes, and the reason."""
+    unsupervised = why_absent(seen)
     if "absent" in seen:
-        return False, absence
+        return False, unsupervised
     passed, summary = kind in seen.get("public.passing", "").split(), seen.get("public.summary", "")
     if kind == "liveness":
-        # Failing it ends the container, so it must not be IMEX's, nor one whose holder can help.
+        # A failure restarts the container. If the holder is in it, that would end IMEX, and the
+        # holder replaces a frozen supervisor by itself anyway.
         alive = seen["restarts_supervisor"] or seen["supervisor"] in ("up", "new")
-        return bool(alive), absence or summary
+        return bool(alive), unsupervised or summary
     if passed and kind != "startup" and not seen["current"]:
-        return False, absence or "IMEX has just been stopped, or has ended"
-    if absence and kind in CHECKS:
-        return passed and _answers_ready(seen.get("public.query", "")), absence
-    if absence:
-        return passed and kind == "startup", absence
-    given_file = seen.get("public.given_file", "")
-    if passed and kind == "readiness" and given_file:  # noqa: SIM102
-        # A prolog writes the file and probes at once: the old daemon's READY is not for it.
-        if signature(given_file) != seen["public.given_signature"]:
-            return False, f"{given_file} has changed and is about to be read"
+        return False, unsupervised or "IMEX has just been stopped, or has ended"
+    if unsupervised and kind in CHECKS:
+        return passed and _answers_ready(seen.get("public.query", "")), unsupervised
+    if unsupervised:
+        return passed and kind == "startup", unsupervised
+    # A prolog writes the nodes file and probes at once, before the supervisor has seen it.
+    given_file = passed and kind == "readiness" and seen.get("public.given_file")
+    if given_file and signature(given_file) != seen["public.given_signature"]:
+        return False, f"{given_file} has changed and is about to be read"
     return passed, summary if kind != "check-peers" else seen.get("public.refused") or summary
 
 
 def _answers_ready(query: str) -> bool:
-    """With no supervisor, `check` asks ctl itself: IMEX's liveness must not depend on it."""
+    """Run ctl. `check` is also a liveness probe, so it must not fail for want of a supervisor."""
     import subprocess
 
     try:

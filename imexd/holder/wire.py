@@ -1,7 +1,8 @@
 """The holder's protocol: messages of named text fields. docs/architecture.md lists them.
 
 A holder runs for months, so a released field never changes its meaning, and both sides ignore
-the fields and messages that they do not know. JSON would be an import for each probe.
+the fields and messages that they do not know. It is not JSON, because importing
+that would double the cost of a probe.
 """
 
 import os
@@ -14,8 +15,10 @@ VERSION = "1"
 DEFAULT_STATE_DIR, SOCKET_FILE = "/run/imexd", "holder.sock"
 # A holder's own child finds its connection open at this descriptor, and this variable set.
 CHILD_DESCRIPTOR, CHILD_VARIABLE = 3, "IMEXD_IS_HELD"
-BEAT, FROZEN_AFTER = 2, 15  # a supervisor sends something every 2 s, or is late
-LONGEST_MESSAGE = 16 * 2**20
+BEAT = 2  # a supervisor sends something this often
+FROZEN_AFTER = 15  # and counts as frozen once it is this late
+LONGEST_MESSAGE = 4 * 2**20  # from the supervisor; a report on 1024 nodes has at most half of it
+LONGEST_QUESTION = 8192  # from any other caller
 NO_DAEMON = "none"
 
 Message = dict[str, str]
@@ -24,6 +27,10 @@ Message = dict[str, str]
 def state_dir(given: str, socket_path: str) -> str:
     """A holder that is only told where to listen keeps its lock there too."""
     return given or os.path.dirname(socket_path) or DEFAULT_STATE_DIR
+
+
+def flag(value: object) -> str:
+    return "1" if value else ""
 
 
 def text(data: bytes | bytearray) -> str:

@@ -1,4 +1,4 @@
-"""`imexd dry-run`."""
+"""`imexd dry-run`: run real supervisors on a simulated rack, and show what they do."""
 
 import argparse
 import shutil
@@ -16,11 +16,10 @@ from imexd.common.problem import ImexdError, SettingError
 from imexd.common.records import Json, field
 from imexd.common.text import counted, listed
 from imexd.holder import probe
-from imexd.sim import scenarios
-from imexd.sim.catalogue import SCENARIOS
 from imexd.sim.knobs import read
 from imexd.sim.node import SimulatedNode
 from imexd.sim.rack import MOST_NODES, Rack
+from imexd.sim.scenarios import SCENARIOS, plain
 
 _PASSED_ON = ("IMEXD_ADDRESSING", "IMEXD_READY_WHEN", "IMEXD_EXPECT_FABRIC")
 
@@ -32,7 +31,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--scenario", choices=SCENARIOS, metavar="NAME", help="play one of the faults below")
     add_json(parser)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "scenarios:\n" + "\n".join(f"  {n:14}{t}" for n, t in SCENARIOS.items())
+    parser.epilog = "scenarios:\n" + "\n".join(f"  {n:14}{t}" for n, (_, t) in SCENARIOS.items())
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
@@ -74,7 +73,7 @@ def _play(rack: Rack, scenario: str | None, *, quiet: bool) -> Json:
         rack.on_tick = live.draw if screen.is_terminal() else rack.on_tick
     stuck = None
     try:
-        (scenarios.PLAYS[scenario] if scenario else scenarios.plain)(rack)
+        (SCENARIOS[scenario][0] if scenario else plain)(rack)
     except ImexdError as error:
         stuck = error.problem
     live.erase()
@@ -91,14 +90,14 @@ def _play(rack: Rack, scenario: str | None, *, quiet: bool) -> Json:
 def _node_json(node: SimulatedNode) -> Json:
     status = node.status
     probes = {kind: node.command("probe", kind) for kind in probe.KINDS}
-    last_words = read(str(node.log_file)).strip().rpartition("\n")[2]
+    last_line = read(str(node.log_file)).strip().rpartition("\n")[2]
     return {
         "node": node.name,
         "address": node.address,
         "ready": probes["readiness"].returncode == 0,
         "verdict": field(status, "fabric.verdict", "error"),
         "clique": status.get("clique"),
-        "reason": field(status, "fabric.reason", last_words),
+        "reason": field(status, "fabric.reason", last_line),
         "slot": status.get("slot"),
         "nodes_file": [{"line": line, "address": address} for line, address in node.lines],
         "daemon_starts": node.starts,
@@ -141,14 +140,14 @@ class _LiveTable:
         tables = _tables({node.name: node.status for node in self._rack.nodes})
         lines = [*tables.split("\n"), *latest][: shutil.get_terminal_size().lines - 1]
         if lines != self._shown:
-            # Line wrap is off meanwhile, so that each line takes one row and can be taken back.
-            print(self._back() + "\x1b[?7l" + "\n".join(lines) + "\x1b[?7h", flush=True)
+            # Line wrap is off meanwhile, so that each line takes one row, which makes it erasable.
+            print(self._cursor_up() + "\x1b[?7l" + "\n".join(lines) + "\x1b[?7h", flush=True)
             self._shown = lines
 
     def erase(self) -> None:
-        print(self._back(), end="")
+        print(self._cursor_up(), end="")
 
-    def _back(self) -> str:
+    def _cursor_up(self) -> str:
         return f"\x1b[{len(self._shown)}F\x1b[J" if self._shown else ""
 
 

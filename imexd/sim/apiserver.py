@@ -21,7 +21,7 @@ class EmbeddedApi(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def handle_error(self, *_: object) -> None:
-        """Clients are killed on purpose here."""
+        """Ignore broken connections: scenarios kill clients on purpose."""
 
     def set_down(self, down: bool) -> None:
         with self.store.changed:
@@ -45,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: EmbeddedApi
 
     def log_message(self, *_: object) -> None:
-        """The dry-run's screen is not for this."""
+        """Keep request lines off the dry-run's screen."""
 
     def _handle(self) -> None:
         url = urlsplit(self.path)

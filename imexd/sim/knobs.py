@@ -34,7 +34,7 @@ DEFAULTS = {
     "importers": "",  # IDs of the nodes that have imported this one's memory
     "blocked": "",  # addresses that this node cannot exchange any packet with
     "blocked-command": "",  # addresses whose command port this node cannot reach
-    "retry": "",  # seconds between a broken link's own attempts, if not 0.5 to 3
+    "retry": "",  # seconds between attempts to mend a broken link, if not 0.5 to 3
     "chatter": "60",  # seconds between the log lines of those attempts
     "ctl": "",  # hang, hang-matrix, or error-N for that code from every query
     "ctl-delay": "0",  # seconds before -q answers
@@ -70,7 +70,7 @@ def read(path: str) -> str:
 
 
 def read_config(knobs: Knobs, arguments: list[str]) -> dict[str, str]:
-    """Unforgiving on purpose: only a clean file works."""
+    """Strict on purpose: imexd must hand IMEX a clean file, whatever the user saved."""
     if "-c" in arguments:
         text = read(arguments[arguments.index("-c") + 1])
     else:

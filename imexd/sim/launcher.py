@@ -8,7 +8,7 @@ from imexd.sim.knobs import LIBRARY, Knobs, read
 
 
 def _spawned_at() -> float:
-    """Since then this process has only run or waited for a core, which the kernel has timed."""
+    """When this process began: now, less the time that it has run or waited for a CPU."""
     nanoseconds = read("/proc/self/schedstat").split()[:2]
     return time.monotonic() - sum(map(int, nanoseconds)) / 1e9
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from imexd.sim import nvidia_imex_log as says
 from imexd.sim.knobs import Knobs, is_address, read_hosts
 
-_FAREWELL = b"!"
+_SHUTDOWN = b"!"
 
 
 def in_background(work: Callable[..., object], *arguments: object) -> None:
@@ -28,7 +28,7 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 class Mesh:
-    """Its words for a link are guesses, except CONNECTED and NEVER_CONNECTED."""
+    """The names of link states are guesses, except CONNECTED and NEVER_CONNECTED."""
 
     def __init__(
         self,
@@ -40,13 +40,13 @@ class Mesh:
         version: str,
         log: says.Log,
     ) -> None:
-        self.words = ["CONNECTED" if n == own_id else "NEVER_CONNECTED" for n in range(len(nodes))]
+        self.states = ["CONNECTED" if n == own_id else "NEVER_CONNECTED" for n in range(len(nodes))]
         self.digest = str(zlib.crc32(" ".join(nodes).encode()))
         self.port = int(config.get("SERVER_PORT", "50000"))
         self._knobs, self._nodes, self._own_id, self._log = knobs, nodes, own_id, log
         self._hello = f"{own_id} {address} {version} {self.digest}"
         self._retry_now = {n: threading.Event() for n in range(len(nodes)) if n != own_id}
-        self._open: dict[socket.socket, tuple[str, int | None]] = {}  # no ID: it is incoming
+        self._open: dict[socket.socket, tuple[str, int | None]] = {}  # peer address; ID if outgoing
         self._times_connected: Counter[int] = Counter()
         self._bounced: set[int] = set()
         self._hosts = read_hosts()
@@ -59,7 +59,7 @@ class Mesh:
     def start(self, listener: socket.socket) -> None:
         self._log(says.CHANNELS.format(len(self._nodes)))
         in_background(self._accept, listener)
-        self._say_connected(self._own_id)
+        self._log_connected(self._own_id)
         for node_id in self._retry_now:
             in_background(self._keep_link, node_id)
 
@@ -81,11 +81,11 @@ class Mesh:
             if address in blocked:
                 _cut(link)
 
-    def say_farewell(self) -> None:
+    def announce_shutdown(self) -> None:
         for link, (_, node_id) in list(self._open.items()):
             if node_id is None:
                 with contextlib.suppress(OSError):
-                    link.send(_FAREWELL)
+                    link.send(_SHUTDOWN)
 
     def _reload_tls(self) -> None:
         if self._tls:
@@ -98,8 +98,8 @@ class Mesh:
             self._knobs.record("dns-query", node)
         return node if is_address(node) else self._hosts.get(node, "")
 
-    def _hold(self, link: socket.socket, address: str, node_id: int | None) -> bytes:
-        """Wait until the link ends, and return the peer's last word."""
+    def _wait_for_end(self, link: socket.socket, address: str, node_id: int | None) -> bytes:
+        """Wait until the link ends, and return the byte, if any, that the peer sent before."""
         self._open[link] = address, node_id
         link.settimeout(None)
         try:
@@ -111,9 +111,9 @@ class Mesh:
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
-            in_background(self._greet, listener.accept()[0])
+            in_background(self._handshake, listener.accept()[0])
 
-    def _greet(self, plain: socket.socket) -> None:
+    def _handshake(self, plain: socket.socket) -> None:
         with (
             plain,
             contextlib.suppress(OSError, ValueError),
@@ -124,14 +124,14 @@ class Mesh:
                 if bounced:
                     self._reload_tls()
                 link.sendall(self._hello.encode())
-                self._hold(link, address, None)
+                self._wait_for_end(link, address, None)
 
     def _keep_link(self, node_id: int) -> None:
-        last_chatter = -1e9
+        last_logged = -1e9
         for attempt in itertools.count(1):
             self._retry_now[node_id].clear()
-            if time.monotonic() - last_chatter >= float(self._knobs["chatter"]):
-                last_chatter = time.monotonic()
+            if time.monotonic() - last_logged >= float(self._knobs["chatter"]):
+                last_logged = time.monotonic()
                 self._log(says.ATTEMPT.format(node_id, self._nodes[node_id], self.port, attempt))
             address = self._address_of(node_id)
             if address and address not in self._knobs["blocked"].split():
@@ -139,7 +139,7 @@ class Mesh:
                     self._connect(node_id, address)
                 except (OSError, ValueError) as error:
                     if self._tls and self._tls.is_refusal(error):
-                        self.words[node_id] = "AUTHENTICATION_ERROR"
+                        self.states[node_id] = "AUTHENTICATION_ERROR"
             pause = float(self._knobs["retry"] or 0.5 + 2.5 * os.urandom(1)[0] / 255)
             if not self._retry_now[node_id].wait(pause):
                 self._hosts = read_hosts()
@@ -154,24 +154,24 @@ class Mesh:
                 link.sendall((self._hello + " bounced" * bounced).encode())
                 their_id, _, version, digest = link.recv(200).decode().split()
                 if version != self._hello.split()[2]:
-                    self.words[node_id] = "VERSION_MISMATCH"
+                    self.states[node_id] = "VERSION_MISMATCH"
                 elif digest != self.digest:
-                    self.words[node_id] = "MAP_MISMATCH"
+                    self.states[node_id] = "MAP_MISMATCH"
                 elif int(their_id) == node_id:
-                    self._use(link, node_id, address)
+                    self._stay_connected(link, node_id, address)
 
-    def _use(self, link: socket.socket, node_id: int, address: str) -> None:
-        self.words[node_id] = "CONNECTED"
+    def _stay_connected(self, link: socket.socket, node_id: int, address: str) -> None:
+        self.states[node_id] = "CONNECTED"
         self._knobs.record("connected", f"{node_id} {address}")
-        self._say_connected(node_id)
-        last_word = self._hold(link, address, node_id)
-        self.words[node_id] = "DISCONNECTED"
-        if last_word == _FAREWELL:
+        self._log_connected(node_id)
+        last_byte = self._wait_for_end(link, address, node_id)
+        self.states[node_id] = "DISCONNECTED"
+        if last_byte == _SHUTDOWN:
             self._log(says.PEER_SHUTDOWN.format(node_id, self._nodes[node_id]))
         if node_id not in self._bounced:  # a guess: it does not report what it did itself
             self._log(says.DISCONNECTED.format(node_id, self._nodes[node_id]), "ERROR")
 
-    def _say_connected(self, node_id: int) -> None:
+    def _log_connected(self, node_id: int) -> None:
         self._times_connected[node_id] += 1
         node = self._nodes[node_id]
         line = says.CONNECTED if is_address(node) else says.CONNECTED_BY_NAME
@@ -180,4 +180,4 @@ class Mesh:
 
 def _cut(link: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        socket.socket.shutdown(link, socket.SHUT_RDWR)  # below TLS, which another thread is in
+        socket.socket.shutdown(link, socket.SHUT_RDWR)  # not the TLS method: a thread is reading

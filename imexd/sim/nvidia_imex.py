@@ -43,12 +43,12 @@ class Daemon:
             if error := open_session(self._knobs):
                 raise StartError(error)
             self.log(says.VERSION_MATCHED)
-            self._own_exports()
+            self._lock_persist_file()
         self._misbehave()
         time.sleep(float(self._knobs["start-delay"]))
-        if self._has("crash"):
+        if self._has_fault("crash"):
             raise StartError("simulated crash")
-        signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # which ends an older version
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # it kills a version before 580
         handled = {signal.SIGTERM, signal.SIGHUP}
         handled |= {signal.SIGUSR1} if self._numbers >= (580,) else set()
         signal.pthread_sigmask(signal.SIG_BLOCK, handled)
@@ -62,9 +62,9 @@ class Daemon:
         self._mesh.start(for_peers)
         self.log(says.NO_QUORUM)
         in_background(self._fail_imports)
-        return self._live(handled)
+        return self._main_loop(handled)
 
-    def _has(self, fault: str) -> bool:
+    def _has_fault(self, fault: str) -> bool:
         """For the faults that can come and go while it runs."""
         return fault in self._knobs["faults"].split()
 
@@ -83,7 +83,7 @@ class Daemon:
                 return node_id, address
         raise StartError(says.NOT_LISTED.format(self._config.get("IMEX_NODE_CONFIG_FILE", "")))
 
-    def _own_exports(self) -> None:
+    def _lock_persist_file(self) -> None:
         """nvidia-smi asks for a recovery while the file lists importers and nobody locks it."""
         with contextlib.suppress(OSError):
             fcntl.flock(os.open(self._persist, os.O_RDONLY), fcntl.LOCK_SH)
@@ -109,7 +109,7 @@ class Daemon:
     def _fail_imports(self) -> None:
         while True:
             time.sleep(_IMPORT_INTERVAL)
-            if self._state == "READY" and self._has("import-errors"):
+            if self._state == "READY" and self._has_fault("import-errors"):
                 for line in says.IMPORT_FAILED:
                     self.log(line, "ERROR")
                 self._knobs.record("import-error")
@@ -128,16 +128,16 @@ class Daemon:
             in_background(self._serve_commands, listener)
 
     def _serve_commands(self, listener: socket.socket) -> None:
-        # Two parts have been seen from 570, and three from 580.
+        # ctl has shown a version with two parts on 570, and with three on 580.
         parts = self._knobs.version_shown("matrix").split(".")[
             : 3 if self._numbers >= (580,) else 2
         ]
         version = ".".join(parts) if self._gpu else "NO_GPU"
         while True:
             with contextlib.suppress(OSError), listener.accept()[0] as client:
-                while self._has("deadlock"):
+                while self._has_fault("deadlock"):
                     time.sleep(_TICK)
-                rows = zip(self._nodes, self._mesh.words, strict=True)
+                rows = zip(self._nodes, self._mesh.states, strict=True)
                 lines = [(self._state, version), *rows]
                 client.sendall("".join(f"{one} {other}\n" for one, other in lines).encode())
 
@@ -146,7 +146,7 @@ class Daemon:
         waits = self._config.get("IMEX_WAIT_FOR_QUORUM") != "NONE" and digest == self._mesh.digest
         return list(map(int, importers)) if waits else []
 
-    def _live(self, handled: set[signal.Signals]) -> int:
+    def _main_loop(self, handled: set[signal.Signals]) -> int:
         waiting_for, last_signal, pause = self._lost_importers(), -1e9, _INIT_GPU
         # Not sigtimedwait: after a SIGSTOP that outlasts its timeout it returns garbage.
         received: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
@@ -157,7 +157,7 @@ class Daemon:
                 number, now = received.get(timeout=pause)
             pause = _TICK
             if number == signal.SIGTERM and "ignore-term" not in self._faults:
-                self._mesh.say_farewell()
+                self._mesh.announce_shutdown()
                 with contextlib.suppress(OSError):
                     os.unlink(self._persist)
                 self._knobs.record("stop", os.getpid())
@@ -172,7 +172,7 @@ class Daemon:
                 self._knobs.record("signal")
                 self._mesh.reconnect()
             self._mesh.apply_partitions()
-            waiting_for = [n for n in waiting_for if self._mesh.words[n] != "CONNECTED"]
+            waiting_for = [n for n in waiting_for if self._mesh.states[n] != "CONNECTED"]
             self._enter("WAITING_FOR_RECOVERY" if waiting_for else self._knobs["state"] or "READY")
 
     def _enter(self, state: str) -> None:
@@ -180,7 +180,7 @@ class Daemon:
             return
         if state == "READY" and self._knobs["importers"]:
             with open(self._persist, "w") as file:
-                self._own_exports()
+                self._lock_persist_file()
                 file.write(f"{self._mesh.digest} {self._knobs['importers']}")
         self._state = state
         self._knobs.record(state.lower(), os.getpid())

@@ -10,7 +10,7 @@ from imexd.sim.knobs import Knobs, hang, is_address, read, read_config, read_hos
 
 _MATRIX_DEADLINE = 1
 _MARKS = {"VERSION_MISMATCH": "!V!", "MAP_MISMATCH": "!M!", "AUTHENTICATION_ERROR": "!A!"}
-# A daemon's state and version, then the host and the word of each of its links.
+# A daemon's state and version, then the host and the state of each of its links.
 Answer = list[list[str]]
 
 

@@ -1,4 +1,4 @@
-"""The dry-run's rack: simulated nodes around an embedded API server, and the kubelet's part."""
+"""The dry-run's rack: simulated nodes around an embedded API server. It acts as their kubelet."""
 
 import random
 import shutil

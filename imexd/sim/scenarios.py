@@ -1,14 +1,12 @@
 """The faults that the dry-run plays. Each causes one, and waits for what the supervisors do."""
 
 import signal
-from collections.abc import Callable
 
 from imexd.common.records import field
 from imexd.sim.node import SimulatedNode
 from imexd.sim.rack import Rack
 
-# A reading that is pending or failed gets this many tries.
-FABRIC_TRIES = 3
+FABRIC_TRIES = 3  # the dry-run gives up on a pending or failed fabric after this many readings
 _OTHER_RACK = "5a1e0000-2222-4222-8333-00000000c0de.32766"
 
 
@@ -16,14 +14,14 @@ def _code(node: SimulatedNode) -> str:
     return field(node.status, "reason.code", "")
 
 
-def _misses_api(node: SimulatedNode) -> bool:
+def _has_lost_api(node: SimulatedNode) -> bool:
     return any(each["code"].startswith("api-") for each in node.status.get("warnings", []))
 
 
-def _is_whole(rack: Rack) -> bool:
+def _is_healthy(rack: Rack) -> bool:
     statuses = [node.status for node in rack.nodes]
     for node, status in zip(rack.nodes, statuses, strict=True):
-        if not status or not node.ready or _misses_api(node):
+        if not status or not node.ready or _has_lost_api(node):
             return False
         mates = [
             n
@@ -37,8 +35,8 @@ def _is_whole(rack: Rack) -> bool:
     return True
 
 
-def _heal(rack: Rack) -> None:
-    rack.until("every node is ready and linked", lambda: _is_whole(rack))
+def _await_health(rack: Rack) -> None:
+    rack.until("every node is ready and linked", lambda: _is_healthy(rack))
     rack.note(
         "every node is ready" + ", and linked to its peers" * any(n.links for n in rack.nodes)
     )
@@ -46,7 +44,7 @@ def _heal(rack: Rack) -> None:
 
 def _form(rack: Rack, **variables: str) -> None:
     rack.start_all(**variables)
-    _heal(rack)
+    _await_health(rack)
 
 
 def plain(rack: Rack) -> None:
@@ -61,10 +59,10 @@ def plain(rack: Rack) -> None:
     rack.start_all()
     rack.until(
         "every node is ready and linked",
-        lambda: _is_whole(rack) or all(has_given_up(n) or cannot_start(n) for n in rack.nodes),
+        lambda: _is_healthy(rack) or all(has_given_up(n) or cannot_start(n) for n in rack.nodes),
     )
-    if _is_whole(rack):
-        _heal(rack)
+    if _is_healthy(rack):
+        _await_health(rack)
     elif has_given_up(rack.nodes[0]):
         rack.note(f"giving up after {FABRIC_TRIES} readings; `imexd run` would keep trying")
 
@@ -83,27 +81,27 @@ def slow_fabric(rack: Rack) -> None:
     rack.until("the slow node says why it waits", lambda: _code(slow) == "fabric-pending")
     rack.note(f"{slow.name} finishes its fabric registration")
     slow.machine.set(smi="fabric")
-    _heal(rack)
+    _await_health(rack)
 
 
 def crash(rack: Rack) -> None:
     _form(rack)
-    victim = rack.nodes[-1]
-    starts = victim.starts
-    rack.note(f"SIGKILL to the IMEX of {victim.name}")
-    victim.signal_daemon(signal.SIGKILL)
-    rack.until("it is started again", lambda: victim.starts > starts)
-    _heal(rack)
+    _signal_until_replaced(rack, signal.SIGKILL)
 
 
 def hang(rack: Rack) -> None:
+    rack.note("IMEXD_HANG_TIMEOUT is 8 s")
     _form(rack, IMEXD_HANG_TIMEOUT="8")
+    _signal_until_replaced(rack, signal.SIGSTOP)
+
+
+def _signal_until_replaced(rack: Rack, number: signal.Signals) -> None:
     victim = rack.nodes[-1]
     starts = victim.starts
-    rack.note(f"SIGSTOP to the IMEX of {victim.name}; IMEXD_HANG_TIMEOUT is 8 s")
-    victim.signal_daemon(signal.SIGSTOP)
-    rack.until("it is replaced", lambda: victim.starts > starts)
-    _heal(rack)
+    rack.note(f"{number.name} to the IMEX of {victim.name}")
+    victim.signal_daemon(number)
+    rack.until("it is started again", lambda: victim.starts > starts)
+    _await_health(rack)
 
 
 def replace_node(rack: Rack) -> None:
@@ -114,7 +112,7 @@ def replace_node(rack: Rack) -> None:
     victim.address = rack.new_address()
     rack.note(f"{victim.name} gets a new pod, at {victim.address}")
     rack.start_pod(victim)
-    _heal(rack)
+    _await_health(rack)
 
 
 def partition(rack: Rack) -> None:
@@ -134,7 +132,7 @@ def partition(rack: Rack) -> None:
     rack.note("the network is repaired")
     one.machine.set(blocked="")
     other.machine.set(blocked="")
-    _heal(rack)
+    _await_health(rack)
 
 
 def two_racks(rack: Rack) -> None:
@@ -148,7 +146,7 @@ def api_outage(rack: Rack) -> None:
     _form(rack)
     rack.note("the API server goes down")
     rack.api.set_down(True)
-    rack.until("every node notices", lambda: all(_misses_api(node) for node in rack.nodes))
+    rack.until("every node notices", lambda: all(_has_lost_api(node) for node in rack.nodes))
     victim = rack.nodes[-1]
     rack.note(f"the container of {victim.name} is killed and restarted")
     victim.stop(signal.SIGKILL)
@@ -156,19 +154,16 @@ def api_outage(rack: Rack) -> None:
     rack.until("it starts from its saved map", lambda: victim.ready)
     rack.note("the API server is back")
     rack.api.set_down(False)
-    _heal(rack)
+    _await_health(rack)
 
 
-PLAYS: dict[str, Callable[[Rack], None]] = {
-    play.__name__.replace("_", "-"): play
-    for play in (
-        no_fabric,
-        slow_fabric,
-        crash,
-        hang,
-        replace_node,
-        partition,
-        two_racks,
-        api_outage,
-    )
+SCENARIOS = {
+    "no-fabric": (no_fabric, "the GPUs have no multi-node NVLink, so nothing is started"),
+    "slow-fabric": (slow_fabric, "one node's fabric stays In Progress for a while"),
+    "crash": (crash, "one IMEX is killed"),
+    "hang": (hang, "one IMEX freezes"),
+    "replace-node": (replace_node, "one pod is replaced, and comes back with a new address"),
+    "partition": (partition, "two nodes lose the network between them, and get it back"),
+    "two-racks": (two_racks, "two cliques share one domain"),
+    "api-outage": (api_outage, "the API server goes away, and a container restarts meanwhile"),
 }

@@ -54,7 +54,7 @@ class Store:
     def answer(
         self, method: str, kind: str, name: str, query: dict[str, str], body: Json
     ) -> tuple[int, Json]:
-        """The HTTP status and the answer to any request but a watch."""
+        """The HTTP status and body for any request except a watch."""
         with self.changed:
             name = name or field(body, "metadata.name", "")
             current, latest = self.get(kind, name), len(self.history)

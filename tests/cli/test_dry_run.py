@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from imexd.sim.catalogue import SCENARIOS
 from imexd.sim.node import IMEXD
+from imexd.sim.scenarios import SCENARIOS
 from tests.support.tools import ROOT
 
 # Scenario -> words in its timeline, and how often each node's IMEX was started.

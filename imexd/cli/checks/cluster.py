@@ -10,7 +10,7 @@ from imexd.kube.api import Api, path_of
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _NVIDIA = "resource.nvidia.com"
-# Where the members are -> (API group, resource) -> verbs.
+# For each source of peers: (API group, resource) -> the verbs that imexd uses.
 PERMISSIONS = {
     "pods": {
         ("", "pods"): ("list", "watch", "patch"),
@@ -47,7 +47,7 @@ def examine(settings: Settings) -> Iterator[Check]:
 
 
 def _needs(settings: Settings) -> Iterator[tuple[str, str, str, str]]:
-    """Each as namespace, API group, resource and verb."""
+    """Each permission that `run` needs, as namespace, API group, resource and verb."""
     rules = PERMISSIONS["domain" if settings.rows_in_domain else settings.peers]
     for (group, resource), verbs in rules.items():
         in_domain = resource.startswith("computedomains")

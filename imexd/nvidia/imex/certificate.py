@@ -10,9 +10,9 @@ def name_in(path: str | Path) -> str:
     import ssl
 
     try:
-        # First, because a failure of the next would be reported by this thread's next TLS read.
+        # Validate first: if the decoder fails, its error resurfaces in the next TLS read.
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
-        # The public API decodes only a peer's certificate. A test pins this one's result.
+        # This is private, and covered by a test. The public API decodes only a peer's certificate.
         fields = ssl._ssl._test_decode_cert(path)  # type: ignore[attr-defined]
     except OSError:
         raise ImexdError(

@@ -40,7 +40,7 @@ _TARGET = "IMEX_SECURITY_TARGET_OVERRIDE"
 _TLS_KEYS = [
     f"IMEX_{side}_{part}" for side in ("SERVER", "CLIENT") for part in ("KEY", "CERT", "CERT_AUTH")
 ]
-# The two fields of the current driver's template. Both stand in keys that are derived anyway.
+# The DRA driver's config is a Go template. Its two fields fill keys that imexd sets anyway.
 _TEMPLATE_FIELD = re.compile(
     r"\{\{-? *\.(IMEXCmdBindInterfaceIP|IMEXDaemonNodesConfigPath) *-?\}\}"
 )
@@ -52,11 +52,11 @@ class Config:
     path: Path  # of the effective config
     nodes_file: Path  # what IMEX reads
     given_nodes_file: Path | None  # what the user writes, with IMEXD_PEERS=file
-    # In NVIDIA's pod, where its users look for the config and the nodes file. Two pods of a node
-    # can share that folder, so IMEX and ctl never read from it.
+    # In NVIDIA's daemon pod: copies of the config and the nodes file, where its users look for
+    # them. Two pods of a node can share that folder, so IMEX and ctl never read the copies.
     shared_copies: tuple[Path, Path] | None = None
     warnings: tuple[Problem, ...] = ()
-    # Other tools on a host run ctl with the stock config, and so ask at the loopback address.
+    # Bind the command port to all interfaces: on a host, DCGM and others ask it at 127.0.0.1.
     answers_everywhere: bool = False
 
     @property
@@ -129,7 +129,10 @@ def parse(data: bytes, path: Path) -> dict[str, str]:
 
 
 def check_overrides(overrides: Mapping[str, str], *, under_driver: bool = False) -> None:
-    """NVIDIA's daemon takes all keys but the derived ones, and a swapped image must still start."""
+    """Refuse overrides that break supervision.
+
+    Under the DRA driver, those that NVIDIA's daemon accepts only get a warning, from `load`.
+    """
     if under_driver:
         overrides = {
             k: v for k, v in overrides.items() if k in _DERIVED or (v and k not in _FORCED)
@@ -144,7 +147,7 @@ def check_overrides(overrides: Mapping[str, str], *, under_driver: bool = False)
 
 
 def load_stock(settings: Settings) -> StockConfig:
-    """Read it as it is. If the driver root has it, so it has the files that it names."""
+    """Read it unchanged. Its paths are the host's, so they are looked for in the driver root."""
     root = settings.driver_root or Path("/")
 
     def locate(name: str | Path) -> Path:

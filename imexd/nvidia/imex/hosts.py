@@ -41,7 +41,7 @@ def _unwritable(path: Path, error: OSError) -> ImexdError:
 
 
 def _overwrite(descriptor: int, old_size: int, new: bytes) -> None:
-    # Take the room first, as blank lines: a full disk then fails before any content has moved.
+    # Grow the file with blank lines first, so that a full disk cannot leave it half written.
     room = b"\n" * (len(new) - old_size)
     try:
         if room and os.pwrite(descriptor, room, old_size) < len(room):

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.chart import CHART, STRICT_APPLY, by_kind, containers_of, pod_spec, render
+from tests.support.manual import blocks
 from tests.support.tools import ROOT
 
 EXTRA = {"name": "extra", "image": "extra"}
@@ -134,6 +135,32 @@ def test_the_guard_passes_harmless_upgrades_and_one_allowed_one(cluster):
     with pytest.raises(AssertionError, match="slots changes from 18 to 36"):
         release.upgrade("--reuse-values", "--set=slots=36")
     release.upgrade("--reuse-values", "--set=slots=36,upgradeGuard=false")
+
+
+def test_the_documented_check_guards_a_chart_that_was_applied_as_argo_cd_does(cluster):
+    namespace, values = cluster.new_namespace(), {"admissionPolicy": {"enabled": False}}
+    cluster.run("kubectl", "apply", "-f", "-", text=render(cluster, values, namespace))
+    path = f"/apis/apps/v1/namespaces/{namespace}/daemonsets/imexd/status"
+    cluster.call("PATCH", path, {"status": {"currentNumberScheduled": 18}})
+    line = blocks("deploy-helm.md", "With Argo CD", VALUES="-")[0].replace("\\\n", "")
+    words = line.replace("manifests/chart -n imexd", f"{CHART} -n {namespace}").split()
+    check = words[: words.index(">/dev/null")]
+
+    cluster.run(*check, text=json.dumps(values | {"logLevel": "debug"}))
+    with pytest.raises(AssertionError, match="slots changes from 18 to 36"):
+        cluster.run(*check, text=json.dumps(values | {"slots": 36}))
+
+
+def test_helm_waits_in_vain_for_pods_that_stay_unless_told_the_documented_way(cluster):
+    release = Release(cluster, CHART)
+    counts = "desiredNumberScheduled", "numberReady", "numberAvailable"
+    path = f"/apis/apps/v1/namespaces/{release.namespace}/daemonsets/imexd/status"
+    # What the controller reports under OnDelete once the template has changed.
+    cluster.call("PATCH", path, {"status": dict.fromkeys(counts, 18) | {"observedGeneration": 2}})
+
+    with pytest.raises(AssertionError, match="Updated: 0/18"):
+        release.upgrade("--set=image.tag=later", "--wait", "--timeout=3s")
+    release.upgrade("--set=image.tag=later", "--wait=legacy", "--timeout=1m")
 
 
 def test_the_released_chart_upgrades_with_its_own_defaults_reused_and_rolls_back(cluster, released):

@@ -6,7 +6,10 @@
 {{- range (lookup "apps/v1" "DaemonSet" $namespace "").items }}
 {{- $owner := list (dig "metadata" "annotations" "meta.helm.sh/release-name" "" .) (dig "metadata" "annotations" "meta.helm.sh/release-namespace" "" .) }}
 {{- $isImexd := eq (first .spec.template.spec.containers).name "imexd" }}
-{{- if and $isImexd (deepEqual $owner (list $.Release.Name $.Release.Namespace)) }}{{ $found = . }}{{ end }}
+{{- $isOurs := deepEqual $owner (list $.Release.Name $.Release.Namespace) }}
+{{- /* Argo CD applies the rendered chart, so Helm has not marked it. */}}
+{{- if not (first $owner) }}{{ $isOurs = eq (dig "spec" "selector" "matchLabels" "app.kubernetes.io/instance" "" .) $.Release.Name }}{{ end }}
+{{- if and $isImexd $isOurs }}{{ $found = . }}{{ end }}
 {{- end }}
 {{- end }}
 {{- end }}

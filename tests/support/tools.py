@@ -1,8 +1,12 @@
 """Fetch the real programs that the tests run, once, into the checkout's .cache folder."""
 
 import asyncio
+import contextlib
 import fcntl
 import functools
+import shutil
+import subprocess
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -47,7 +51,34 @@ def _fetch():
     return prefix / "bin"
 
 
+def _unpack_prometheus(prefix):
+    """conda-forge has no promtool. This needs no root, and installs and starts nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        (lists := Path(folder, "lists/partial")).mkdir(parents=True)
+        apt = ["apt-get", "-qq", f"-oDir::State::Lists={lists.parent}", f"-oDir::Cache={folder}"]
+        subprocess.run([*apt, "update"], capture_output=True, check=True)
+        for package in ("prometheus", "promtool"):  # before Debian 13, the first has both
+            subprocess.run([*apt, "download", package], cwd=folder, capture_output=True)
+        for file in Path(folder).glob("*.deb"):
+            subprocess.run(["dpkg", "-x", file, prefix], check=True)
+
+
+def _prometheus_tool(name):
+    prefix = ROOT / ".cache/prometheus"
+    prefix.mkdir(parents=True, exist_ok=True)
+    with (prefix.parent / "prometheus.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (path := prefix / "usr/bin" / name).exists():
+            with contextlib.suppress(OSError, subprocess.CalledProcessError):
+                _unpack_prometheus(prefix)
+    if not path.exists():
+        raise UnavailableError(f"{name} is not on PATH, and apt-get cannot download it")
+    return str(path)
+
+
 def tool(name):
+    if name in ("prometheus", "promtool"):
+        return shutil.which(name) or _prometheus_tool(name)
     if isinstance(folder := _fetch(), str):
         raise UnavailableError(folder)
     return str(folder / name)

@@ -23,15 +23,17 @@ def hold(settings: Settings, environ: Mapping[str, str], *, with_supervisor: boo
     folder = wire.state_dir(given, socket_path := str(settings.holder or ""))
     try:
         loop = Loop(folder, socket_path, with_supervisor=with_supervisor)
-    except BlockingIOError:
-        raise already_running(folder) from None
     except OSError as error:
-        raise ImexdError(
-            "unwritable",
-            f"cannot use the state folder {folder}: {error.strerror}",
-            "mount a writable volume there, or point IMEXD_STATE_DIR elsewhere",
-        ) from None
+        raise refusal(error, folder) from None
     return loop.run()
+
+
+def refusal(error: OSError, folder: str) -> ImexdError:
+    """Explain why a holder could not start."""
+    if isinstance(error, BlockingIOError):
+        return already_running(folder)
+    fix = "mount a writable volume there, or point IMEXD_STATE_DIR elsewhere"
+    return ImexdError("unwritable", f"cannot use the state folder {folder}: {error.strerror}", fix)
 
 
 def already_running(folder: object) -> ImexdError:

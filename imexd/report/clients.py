@@ -1,4 +1,4 @@
-"""Serve anybody's connections, so that no number of them can hold up the supervisor."""
+"""Accept connections, with limits on their number and time. For HTTP and for gate.sock."""
 
 import contextlib
 import socket
@@ -18,7 +18,7 @@ async def serve(
     clients: list[anyio.CancelScope] = []
 
     async def serve_one(stream: anyio.abc.SocketStream) -> None:
-        # The oldest makes room, so idle clients cannot lock the kubelet's probe out.
+        # The oldest is dropped, so idle clients cannot lock the kubelet's probe out.
         if len(clients) >= MOST_CLIENTS:
             clients.pop(0).cancel()
         with anyio.move_on_after(CLIENT_DEADLINE) as scope, contextlib.suppress(*_BROKEN):

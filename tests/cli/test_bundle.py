@@ -5,13 +5,12 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import tarfile
 
 import pytest
 
-from imexd.cli.bundle.gather import Gathering
 from imexd.cli.bundle.secrets import Secrets
-from imexd.process.spawn import Command
 from imexd.sim.node import IMEXD
 from tests.support.nodes import start_ready, tuned
 from tests.support.waiting import is_alive, until
@@ -110,16 +109,17 @@ def test_a_target_that_cannot_be_written_is_refused(node):
     assert (done.returncode, "cannot write" in done.stderr) == (1, True)
 
 
-def test_a_hung_command_gives_its_whole_lines_and_is_ended():
-    gathering = Gathering(0)
-    script = "echo whole; printf half; exec sleep 600"
-    gathering.add("it", lambda part: part.run(Command(["sh", "-c", script], os.environ)))
-    part = gathering.parts["it"]
-    until(lambda: b"half" in part.data)
-    gathering.wait()
-    assert (part.text, bool(part.flaw)) == ("whole\n", True)
-    gathering.close()
-    until(lambda: not is_alive(part.process.pid))
+def test_a_hung_command_gives_its_whole_lines_and_ends_with_the_bundle():
+    program = """if True:
+        import os
+        from imexd.cli.bundle import gather
+        from imexd.cli.bundle.parts import Command, output_of
+        hangs = Command(["/bin/sh", "-c", "echo $$; printf half; exec sleep 600"], os.environ)
+        print(*gather({"it": output_of(hangs)}, 2)["it"], sep="")
+    """
+    pid, flaw = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert flaw == "it did not finish in time"
+    until(lambda: not is_alive(int(pid)))
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,40 @@
-"""`imexd bundle`."""
+"""`imexd bundle`: one archive for a ticket, made in bounded time even on a node that hangs."""
 
 import argparse
-import contextlib
 import io
 import os
 import re
-import signal
 import sys
 import tarfile
 import time
 from collections.abc import Mapping
+from functools import partial
 
-from imexd.cli.bundle.gather import Gathering
-from imexd.cli.bundle.parts import WITHIN, Node, gather_from
+from imexd.cli.bundle.parts import Node, Part
 from imexd.cli.bundle.secrets import REMOVED, Secrets
 from imexd.common.problem import ImexdError, SettingError
+from imexd.common.runtime import run_blocking
 from imexd.common.text import counted, one_line
 from imexd.version import VERSION
+
+WITHIN = 22  # of the 30 s that are promised, the rest is for starting and packing
+
+
+def gather(parts: Mapping[str, Part], within: float) -> dict[str, tuple[str, str]]:
+    """The text that each part gave in time, and why that is not all of it, or ""."""
+    pieces: dict[str, list[str]] = {name: [] for name in parts}
+    ended = run_blocking(
+        {name: partial(pieces[name].extend, parts[name]) for name in parts}, within
+    )
+
+    def flaw(name: str) -> str:
+        if isinstance(error := ended.get(name, "it did not finish in time"), ImexdError):
+            return error.problem.cause
+        if isinstance(error, OSError):
+            return f"{error.filename or name}: {error.strerror}"
+        return "" if error is None else str(error) or repr(error)
+
+    return {name: ("".join(pieces[name]), flaw(name)) for name in parts}
 
 
 def _pack(folder: str, texts: Mapping[str, str]) -> bytes:
@@ -51,16 +69,15 @@ def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
         raise SettingError("a terminal would spoil the archive", fix)
     if not os.path.exists(options.target) or os.path.isdir(options.target):
         _write(options.target, b"", os.O_WRONLY | os.O_CREAT)  # fail now, and not after the wait
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it ends its children
-    secrets = Secrets()
+    secrets, deadline = Secrets(), time.monotonic() + WITHIN
     node = Node(environ, secrets)
-    with contextlib.closing(Gathering(WITHIN)) as gathering:
-        gather_from(node, gathering)
-        found = {name: (part.flaw, part.text) for name, part in gathering.parts.items()}
-    texts = {name: text for name, (flaw, text) in found.items() if text or not flaw}
+    found = gather({"settings.txt": node.variables()}, WITHIN / 5)
+    found |= gather({"holder.json": node.holder()}, WITHIN / 5)
+    found |= gather(node.other_parts(), deadline - time.monotonic())
+    texts = {name: text for name, (text, flaw) in found.items() if text or not flaw}
     flaws = "".join(
         f"{'Incomplete' if text else 'Missing'}: {name}: {one_line(secrets.clean(flaw))}\n"
-        for name, (flaw, text) in found.items()
+        for name, (text, flaw) in found.items()
         if flaw
     )
     name, now = node.settings.node_name or os.uname().nodename, time.gmtime()

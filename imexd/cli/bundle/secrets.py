@@ -9,12 +9,12 @@ from imexd.common.text import content_lines
 
 REMOVED = "[removed]"
 _SHORTEST = 6  # a shorter one would match all over
-_TELLING_START = 24  # messages cut long values off
+_PREFIX = 24  # messages shorten long values, so a secret's start is removed too
 
 _SECRET_NAME = re.compile("KEY|CERT|TOKEN|SECRET|PASS|PWD|CREDENTIAL|COOKIE|AUTH$", re.IGNORECASE)
 _IMEX_KEY = re.compile("IMEX_|LOG_|STATS_|BIND_|NETWORK_|SERVER_PORT$|DAEMONIZE$", re.IGNORECASE)
 _PATH = re.compile(r"(/[\w.-]+)+\.\w{1,6}")
-# In each, the group is the secret. None takes a quote that ends a string, so JSON stays JSON.
+# In each pattern, group 1 is the secret. It never includes a closing quote, so JSON stays valid.
 _IN_URL = re.compile(r"://([^\s/\"]{1,300})@")
 _ASSIGNED = re.compile(
     r"(?:key|token|secret|passw(?:or)?d|passphrase|signature)(?:[-_]data)?"
@@ -32,7 +32,7 @@ _SHAPES = (
 
 
 class Secrets:
-    """It may learn from several threads, and goes on learning while it cleans."""
+    """Collects this node's secrets, from any thread, in order to remove them from any text."""
 
     def __init__(self) -> None:
         self._known: list[str] = []
@@ -60,13 +60,13 @@ class Secrets:
         self._known += [line for line in lines if len(line) >= _SHORTEST and line[:5] != "-----"]
 
     def config(self, text: str) -> str:
-        """An IMEX config without its comments and its secrets, which are known from now on."""
+        """Return an IMEX config without comments and secrets, and remember those secrets."""
         shown = []
         for number, line in content_lines(text):
             key, equals, value = (part.strip() for part in line.partition("="))
             value = value.strip("\"'")
             if not equals or not re.fullmatch(r"\w{1,50}", key) or value.startswith("="):
-                self.learn(line)  # it may be part of a key, and the error about it quotes it
+                self.learn(line)  # it may be part of a key, and doctor quotes bad lines
                 shown.append(f"# line {number} is not KEY=value: {REMOVED}")
             elif self._is_secret(key, value):
                 self.learn(value)
@@ -87,7 +87,7 @@ class Secrets:
         spellings = {form for known in self._known[:] for form in (known, json.dumps(known)[1:-1])}
         for secret in sorted(spellings, key=len, reverse=True):
             text = text.replace(secret, REMOVED)
-        for start in {each[:_TELLING_START] for each in spellings if len(each) > _TELLING_START}:
+        for start in {each[:_PREFIX] for each in spellings if len(each) > _PREFIX}:
             if start in text:
                 text = re.sub(re.escape(start) + r"[^\s\"'\\]*", REMOVED, text)
         for shape in _SHAPES:

@@ -5,9 +5,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, cast
-
-import anyio
+from functools import partial
 
 from imexd.cli import domain_view, screen
 from imexd.cli.options import add_json, duration
@@ -18,25 +16,18 @@ from imexd.common.settings import Settings
 from imexd.holder import probe
 from imexd.host import defaults
 from imexd.kube.api import Api, ApiError, path_of
-from imexd.nvidia import tools
-from imexd.nvidia.imex import links
 from imexd.peers.model import GIVEN
-from imexd.process.children import open_children
 from imexd.report import domain
-from imexd.report.domain import absences, matrix, timeline
-from imexd.report.domain.nodes import NodeState, Place
-from imexd.status import digest
-from imexd.status.model import FORMAT, Incident, Status
+from imexd.report.domain import absences, timeline
+from imexd.report.domain.pods import UNSUPERVISED, Place, PlacedNode
+from imexd.status import waiting
+from imexd.status.model import FORMAT, Incident
+from imexd.status.nodes import members_of
 
 _PAGE = 1000
 _UID_LENGTH = 36
 
-
-class Gathered(NamedTuple):
-    survey: Json
-    incidents: list[tuple[NodeState, Incident]]
-    whole_since: dict[str, int]  # the nodes that have published only their later incidents
-    note: str = ""
+Gathered = tuple[Json, list[PlacedNode]]
 
 
 def _items(api: Api, resource: str, namespace: str, **query: str) -> Iterator[Json]:
@@ -49,7 +40,7 @@ def _items(api: Api, resource: str, namespace: str, **query: str) -> Iterator[Js
         query["continue"] = more
 
 
-def _read_pods(api: Api, namespace: str, label: str) -> list[NodeState]:
+def _read_pods(api: Api, namespace: str, label: str) -> list[PlacedNode]:
     try:
         return [
             domain.read_pod(pod, label)
@@ -75,37 +66,23 @@ def _from_cluster(api: Api, namespace: str, label: str) -> Gathered:
         if any(len(node.place.domain) == _UID_LENGTH for node in nodes):
             found = _items(api, "computedomains", "")
             names = {field(d, "metadata.uid", ""): field(d, "metadata.name", "") for d in found}
-    return Gathered(
-        domain.survey(nodes, leases, names),
-        [(node, each) for node in nodes for each in digest.unpack(node.history)],
-        {node.name: field(node.history, "whole_since", 0) for node in nodes},
-    )
+    return domain.survey(nodes, leases, names), nodes
 
 
-async def _ask_ctl(settings: Settings) -> Json:
-    config = str(settings.state_dir / "imex.cfg")
-    command = tools.command(settings.driver_root, tools.CTL, "-c", config, "-N", "-j")
-    async with open_children() as children:
-        ended, output = await children.run(command, within=links.TIMEOUT, limit=links.OUTPUT_LIMIT)
-    if ended is None:
-        raise links.unreadable(f"did not finish in {links.TIMEOUT} s")
-    return matrix.parse(output)
-
-
-def _from_this_node(settings: Settings, status: Status, absence: str) -> Gathered:
-    rows, troubles = {}, []
-    try:
-        rows = anyio.run(_ask_ctl, settings) if status["peers"] else {}
-    except ImexdError as error:
-        troubles = [error.problem]
-    own, *_ = nodes = matrix.read_rack(status, rows)
+def _from_this_node(settings: Settings, status: Json, absence: tuple[str, str] | None) -> Gathered:
+    fresh = False
+    with contextlib.suppress(ImexdError):
+        ask = partial(waiting.ask_socket, settings.state_dir)
+        status, fresh = (status, False) if absence else waiting.fetch(ask, time.monotonic())
+    if not fresh:
+        status["peers"] = [peer | {"link": "unknown"} for peer in status["peers"]]
+    members = waiting.ask_peers(status, members_of(status, {})[1:])
+    place = Place(clique=status["clique"] or "")
+    own, *_ = nodes = [PlacedNode(**vars(member), place=place) for member in members]
     if absence:
-        cause, _, fix = absence.partition(". Fix: ")
-        own.phase, own.ready, own.usable = "unsupervised", False, False
-        own.problems = [Problem("supervisor-down", cause, fix)]
-    own.problems += [each for each in troubles if each.code not in {p.code for p in own.problems}]
-    note = f"As {own.name} sees it. The other nodes' GPUs and incidents show only on those nodes."
-    return Gathered(domain.survey(nodes), [(own, each) for each in status["incidents"]], {}, note)
+        own.phase, own.ready, own.imex_up = UNSUPERVISED, False, False
+        own.problems = [Problem("supervisor-down", *absence, blocks=True)]
+    return domain.survey(nodes), nodes
 
 
 def _gather(options: argparse.Namespace, settings: Settings) -> Gathered:
@@ -119,22 +96,22 @@ def _gather(options: argparse.Namespace, settings: Settings) -> Gathered:
         gathered = _from_cluster(
             Api(options.context), options.namespace or "", settings.domain_label
         )
-        if gathered.survey["cliques"] or not on_its_own:
+        if gathered[1] or not on_its_own:
             return gathered
     except ApiError as error:
-        problem, absence = error.problem, seen and probe.why_absent(seen)
+        problem, absence = error.problem, seen and probe.absence(seen)
         if not on_its_own and absence and problem.code == "api-credentials" and not error.status:
-            fix = f"{problem.fix}. On bare metal, run this on a node; here, {absence}"
+            fix = f"{problem.fix}. On bare metal, run this on a node; here, {absence[0]}"
             raise ImexdError(problem.code, problem.cause, fix) from None
         if not on_its_own:
             raise
-    return _from_this_node(settings, cast(Status, status), probe.why_absent(seen))
+    return _from_this_node(settings, status or {}, probe.absence(seen))
 
 
-def _timeline(gathered: Gathered, since: float) -> Json:
+def _timeline(nodes: list[PlacedNode], since: float) -> Json:
     by_clique: dict[Place, list[tuple[str, Incident]]] = defaultdict(list)
-    for node, incident in gathered.incidents:
-        by_clique[node.place].append((node.name, incident))
+    for node in nodes:
+        by_clique[node.place] += [(node.name, incident) for incident in node.incidents]
     lines = [
         {**place._asdict(), "clique": place.clique or None, **line}
         for place, incidents in by_clique.items()
@@ -142,9 +119,7 @@ def _timeline(gathered: Gathered, since: float) -> Json:
     ]
     return {
         "incidents": sorted(lines, key=lambda line: line["at"]),
-        "incidents_cut_short": sorted(
-            n for n, at in gathered.whole_since.items() if at > max(since, 0)
-        ),
+        "incidents_cut_short": sorted(n.name for n in nodes if n.incidents_since > max(since, 0)),
     }
 
 
@@ -161,14 +136,13 @@ def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
     with contextlib.suppress(ImexdError):  # only root may be able to read them
         environ = defaults.with_unit_defaults(environ)
     settings = imexd_settings.load(environ)
-    gathered = _gather(options, settings)
-    survey = gathered.survey
+    survey, nodes = _gather(options, settings)
     if options.since is not None:
-        survey |= _timeline(gathered, time.time() - options.since)
+        survey |= _timeline(nodes, time.time() - options.since)
     if options.json:
         screen.print_json(survey)
     elif survey["cliques"]:
-        print(*filter(None, [*domain_view.sections(survey), gathered.note]), sep="\n\n")
+        print(*domain_view.sections(survey), sep="\n\n")
     else:
         fix = "check --namespace, --context and --domain-label"
         print(f"No pod has the label {settings.domain_label}. Fix: {fix}.")

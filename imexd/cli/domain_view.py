@@ -70,7 +70,7 @@ def _headline(survey: Json) -> str:
     nodes = [node for clique in cliques for node in clique["nodes"]]
     absent = {node["node"] for clique in cliques for node in clique["absent"]}
     total = counted(len(nodes) + len(absent - {node["node"] for node in nodes}), "node")
-    usable = sum(node["usable"] for node in nodes)
+    usable = sum(len(clique["largest_job"]) for clique in cliques)
     if survey["problems"]:
         line = f"{usable} of {total} can run a job, {problems}"
     else:
@@ -85,11 +85,12 @@ def _headline(survey: Json) -> str:
 def _problems(survey: Json) -> Iterator[str]:
     """One that several nodes have in the same words is told once."""
     alike: dict[tuple[str, str, str], list[str]] = {}
-    for each in survey["problems"]:
+    for each in survey["problems"] + survey["unchecked"]:
         alike.setdefault((each["code"], each["cause"], each["fix"]), []).extend(each["nodes"])
     for (code, cause, fix), nodes in alike.items():
-        is_named = code.startswith("peer-") and nodes[0] in cause
-        subject = "" if is_named else f"{listed(nodes, 18)}: "
+        # The cause of a link's fault names the nodes itself.
+        is_link = code.startswith("peer-") and code != "peer-down"
+        subject = "" if is_link else f"{listed(nodes, 18)}: "
         yield screen.problem_lines({"code": code, "cause": cause, "fix": fix}, subject)
 
 

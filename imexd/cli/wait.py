@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Mapping
 from functools import partial
 
+from imexd.cli.node_list import names_in
 from imexd.cli.options import add_json, duration
 from imexd.common import settings
 from imexd.common.problem import ImexdError, SettingError
-from imexd.common.text import counted, decode, listed, one_line
+from imexd.common.text import counted, listed, one_line
 from imexd.host.defaults import with_unit_defaults
 from imexd.status import waiting
 
@@ -24,22 +25,6 @@ _URL = re.compile(
     r"(?::(?P<port>\d{1,5}))?(?P<path>/[\w/.:~%-]*)?",
     re.ASCII | re.IGNORECASE,
 )
-
-
-def names_in(lists: list[str]) -> list[str]:
-    # As in --nodes "$(cat hosts)".
-    text = decode("\n".join(lists).encode(errors="replace"))
-    names = list(dict.fromkeys(re.findall(r"[^\s,]+", re.sub("#.*", "", text))))
-    if lists and not names:  # an unset variable must not turn into every member
-        raise SettingError("--nodes names no node", "leave it out to wait for every member")
-    if len(names) > settings.MAX_SLOTS:
-        cause = f"--nodes is past the limit of {settings.MAX_SLOTS} nodes"
-        raise SettingError(cause, "name only the nodes of one clique")
-    for name in names:
-        if not re.fullmatch(r"[\w.:-]{1,254}", name, re.ASCII):
-            fix = "give names or addresses; `scontrol show hostnames` expands a Slurm list"
-            raise SettingError(f"--nodes has {one_line(name, 80)!r}", fix)
-    return names
 
 
 def endpoint_of(url: str) -> tuple[str, int, str, bool]:
@@ -73,8 +58,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
     began = waiting.start_of_process()
     names, ask = names_in(options.nodes or []), _whom_to_ask(options.url, environ)
-    looks = waiting.verdicts(partial(waiting.look, ask, names), began, began + options.timeout)
-    (verdict,) = deque(looks, maxlen=1)
+    deadline = began + options.timeout
+    look = partial(waiting.look, ask, names, deadline=deadline)
+    (verdict,) = deque(waiting.verdicts(look, began, deadline), maxlen=1)
     waited = round(time.monotonic() - began, 2)
     if options.json:
         document = {
@@ -83,16 +69,16 @@ def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
             "problem": verdict.problem and verdict.problem.as_json(),
             "linked": verdict.linked,
             "missing": [{"node": name, **why.as_json()} for name, why in verdict.missing.items()],
+            "warnings": [{"nodes": each.nodes, **each.as_json()} for each in verdict.warnings],
         }
         print(json.dumps(document, indent=2))
     elif verdict.passed:
         linked = one_line(listed(list(verdict.linked)), 900)
         print(f"ready, and linked to {linked}" if linked else "ready, with no link to wait for")
+        for note in verdict.notes():
+            print(f"warning: {note}")
     else:
-        what = f"no link to {counted(len(verdict.missing), 'node')}"
-        print(
-            f"imexd: after {waited:.0f} s, {what if verdict.missing else 'not ready'}",
-            file=sys.stderr,
-        )
-        print("\n".join(verdict.faults()), file=sys.stderr)
+        where = "here" if verdict.problem else f"with {counted(len(verdict.missing), 'node')}"
+        headline = f"imexd: after {waited:.0f} s, a job cannot run {where}"
+        print(headline, *verdict.faults(), sep="\n", file=sys.stderr)
     return 0 if verdict.passed else 1

@@ -1,1 +1,1 @@
-"""The typed status, below all that read or write it."""
+"""A node's status, the forms in which it travels, and the verdict on whether a job can run."""

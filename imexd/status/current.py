@@ -12,13 +12,13 @@ STATUS_FILE = "status.json"
 
 
 def ask(state_dir: Path) -> Status | Problem:
-    """From the holder, which stays right when the folder is full. A problem if there is none."""
+    """The status, or why there is none. The holder is asked, since the disk may be full."""
     seen = probe.peek(str(state_dir))
-    absence = probe.why_absent(seen)
-    if not absence and (status := versioned(seen["public.status"], FORMAT)):
+    if absence := probe.absence(seen):
+        return Problem("not-running", *absence)
+    if status := versioned(seen["public.status"], FORMAT):
         return cast(Status, status)
-    cause, _, fix = (absence or "the supervisor is of a later version").partition(". Fix: ")
-    return Problem("not-running", cause, fix)
+    return Problem("not-running", "the supervisor is of a later version")
 
 
 def read_status(state_dir: Path) -> Status | None:

@@ -1,7 +1,7 @@
-"""A node's latest incidents, in a form that is small enough for its pod."""
+"""A node's latest incidents, in a form that is small enough for its pod's annotation."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from imexd.common.problem import Problem
 from imexd.common.records import Json, field
@@ -10,66 +10,63 @@ from imexd.nvidia.imex import links
 from imexd.status.model import Incident
 
 MOST_OWN, MOST_OF_PEERS = 6, 12
-_LONGEST_CAUSE = 120
+_LONGEST_CAUSE, _MOST_NAMES = 120, 8
 # An outage of the API server stops no job, and a node that is left out says so itself.
 _LEFT_OUT = ("api-", "misfit")
 _IMPORT_ERRORS_EVERY = 600
+_END_OF_TIME = 2**37  # later times cannot be printed as dates
 
 
 def absence(node: str) -> Problem:
     return Problem("peer-absent", f"{node} has no pod in this clique", nodes=(node,))
 
 
-# Code -> its sentence, with {} for the nodes that it is about. Only their names are published.
-SENTENCES = {
+# The causes of the incidents that are about peers, by code, with {} for those peers.
+PEER_CAUSES = {
     fault.code: fault.cause
     for fault in (absence("{}"), *(links.fault(link, ["{}"]) for link in links.Link))
     if fault
 }
 
 
-def subject(incident: Incident) -> str:
-    """The nodes that an incident is about, or "" if it is the node's own."""
-    if incident["code"] not in SENTENCES:
-        return ""
-    before, _, after = SENTENCES[incident["code"]].partition("{}")
-    return incident["cause"].removeprefix(before).removesuffix(after)
-
-
 def _own(incidents: list[Incident]) -> list[Incident]:
     return [
         each
         for each in incidents
-        if each["code"] not in SENTENCES and not each["code"].startswith(_LEFT_OUT)
+        if each["code"] not in PEER_CAUSES and not each["code"].startswith(_LEFT_OUT)
     ]
 
 
 def _last_seen(incident: Incident) -> float:
-    return 2**37 if incident["ended_at"] is None else incident["ended_at"]
+    return _END_OF_TIME if incident["ended_at"] is None else incident["ended_at"]
+
+
+def _row(incident: Incident) -> list[object]:
+    """[start, seconds or null, count, code, text]. For a code of PEER_CAUSES the text lists the
+    peers, unless a sixth item says that it is the cause: imexd 0.2 stored no names."""
+    at, ended_at, code = incident["at"], incident["ended_at"], incident["code"]
+    row: list[object] = [int(at), None if ended_at is None else round(ended_at - at)]
+    row += [incident["count"], code]
+    if code in PEER_CAUSES and (names := incident.get("nodes")):
+        return [*row, ", ".join(names[:_MOST_NAMES])]
+    return [*row, one_line(incident["cause"], _LONGEST_CAUSE), *["cause"] * (code in PEER_CAUSES)]
 
 
 def pack(incidents: list[Incident]) -> Json:
-    """Rows of [start, seconds or null, count, code, cause], and since when none is left out."""
+    """The latest as `rows`; and if some are left out, `whole_since` the end of the last of them."""
     own = sorted(_own(incidents), key=_last_seen)
-    of_peers = sorted((each for each in incidents if each["code"] in SENTENCES), key=_last_seen)
-    rows = [
-        [
-            int(each["at"]),
-            None if each["ended_at"] is None else round(each["ended_at"] - each["at"]),
-            each["count"],
-            each["code"],
-            one_line(subject(each) or each["cause"], _LONGEST_CAUSE),
-        ]
-        for each in own[-MOST_OWN:] + of_peers[-MOST_OF_PEERS:]
-    ]
+    of_peers = sorted((each for each in incidents if each["code"] in PEER_CAUSES), key=_last_seen)
+    rows = list(map(_row, own[-MOST_OWN:] + of_peers[-MOST_OF_PEERS:]))
     dropped = own[:-MOST_OWN] + of_peers[:-MOST_OF_PEERS]
     bound = {"whole_since": int(max(map(_last_seen, dropped)))} if dropped else {}
     return {"rows": rows, **bound} if rows else {}
 
 
 def news(incidents: list[Incident]) -> list[int]:
-    """Changes when the incidents are worth a write: at one of the node's own, and now and then
-    while import errors keep coming, because nothing else in the report shows those."""
+    """A value that changes when the incidents are worth a write to the API server.
+
+    That is at each of the node's own, and now and then while import errors keep coming.
+    """
     own = _own(incidents)
     marks = [int(each["at"]) for each in own[-1:]]
     for errors in [each for each in own if each["code"] == "import-failed"][-1:]:
@@ -78,16 +75,37 @@ def news(incidents: list[Incident]) -> list[int]:
     return marks
 
 
-def unpack(history: Json) -> Iterator[Incident]:
+def unpack(history: Json) -> list[Incident]:
+    records = []
     for row in field(history, "rows", [])[: 10 * (MOST_OWN + MOST_OF_PEERS)]:
         match row:
-            case [int(at), int() | None as lasted, int(count), str(code), str(cause), *_]:
-                if 0 <= at <= at + (lasted or 0) < 2**37 and re.fullmatch("[a-z-]{1,40}", code):
-                    yield Incident(
+            case [int(at), int() | None as lasted, count, str(code), str(text), *more]:
+                record = {"at": at, "count": count, "code": code, "cause": text}
+                record["ended_at"] = None if lasted is None else at + lasted
+                if code in PEER_CAUSES and more[:1] != ["cause"]:
+                    # imexd 0.2 writes the list as "a, b and c", or as "a, b, c and 5 more".
+                    names = [name for name in re.split(", | and ", text) if " " not in name]
+                    record |= {"cause": PEER_CAUSES[code].format(text), "nodes": names}
+                records.append(record)
+    return well_formed(records)
+
+
+def well_formed(records: Iterable[object]) -> list[Incident]:
+    """The incidents that another node sent, less those that could not be shown."""
+    found = []
+    for record in records:
+        match record:
+            case {"at": int() | float() as at, "ended_at": int() | float() | None as end}:
+                code, names = field(record, "code", ""), field(record, "nodes", [])
+                in_order = 0 <= at <= (at if end is None else end) < _END_OF_TIME
+                if in_order and re.fullmatch("[a-z-]{1,40}", code):
+                    incident = Incident(
                         at=at,
-                        ended_at=None if lasted is None else at + lasted,
+                        ended_at=end,
                         code=code,
-                        cause=SENTENCES.get(code, "{}").format(one_line(cause)),
-                        count=count,
-                        nodes=[],
+                        cause=one_line(field(record, "cause", "")),
+                        count=field(record, "count", 1),
+                        nodes=[one_line(name) for name in names if isinstance(name, str)],
                     )
+                    found.append(incident)
+    return found

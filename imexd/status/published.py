@@ -1,4 +1,4 @@
-"""The part of the status that goes on the pod. Small, and the same for as long as the node is."""
+"""The pod's status annotation. It omits values that change often, to avoid API writes."""
 
 import itertools
 import re
@@ -10,8 +10,8 @@ from imexd.status.model import Status
 
 # `imexd domain` meets an outage itself, and works the rest out for the whole clique.
 _SEEN_FROM_OUTSIDE = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
-# A change of this key alone is no reason to write. It goes along with the next that is.
-PASSENGER = "history"
+# The key of the incidents. A change of it alone is not written until another key changes too.
+HISTORY = PASSENGER = "history"
 
 
 def from_status(status: Status, domain_name: str = "") -> Json:
@@ -21,11 +21,11 @@ def from_status(status: Status, domain_name: str = "") -> Json:
         if peer["link"] != "unknown" and not peer["reconnecting"]:
             slots.setdefault(peer["link"], []).append(peer["slot"])
     daemon = status["daemon"]
-    seldom = {
+    omitted_if_empty = {
         "absent": {str(each["slot"]): each["node"] for each in status["absent"]},
         "domain_name": domain_name,
         "news": digest.news(status["incidents"]),
-        PASSENGER: digest.pack(status["incidents"]),
+        HISTORY: digest.pack(status["incidents"]),
     }
     return {
         "phase": status["phase"],
@@ -44,8 +44,10 @@ def from_status(status: Status, domain_name: str = "") -> Json:
         "links": {link: _ranges(members) for link, members in slots.items()},
         "imexd": status["supervisor"]["version"],
         "usable": status["usable"],
+        # Their causes are in `warnings`.
+        "blockers": [{"code": each["code"]} for each in status["blockers"]],
         "terms": status["terms"],
-        **{key: value for key, value in seldom.items() if value},
+        **{key: value for key, value in omitted_if_empty.items() if value},
     }
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from imexd.cli.wait import endpoint_of, names_in
+from imexd.cli.node_list import names_in
+from imexd.cli.wait import endpoint_of
 from imexd.common.problem import SettingError
 
 
@@ -14,8 +15,25 @@ def test_nodes_may_be_listed_in_any_usual_way(lists):
     assert names_in(lists) == ["a", "b"]
 
 
+def test_slurms_host_lists_are_expanded():
+    assert names_in(["g[08-10,3],x", "r[1-2]t[1,2]"]) == (
+        ["g08", "g09", "g10", "g3", "x", "r1t1", "r1t2", "r2t1", "r2t2"]
+    )
+
+
 @pytest.mark.parametrize(
-    "text", ["", " ,", "gpu[1-4]", "$(NODES)", "a\x1b[2J", ",".join(map(str, range(1025)))]
+    "text",
+    [
+        "",
+        " ,",
+        "gpu[4-1]",
+        "gpu[1-",
+        "g[1-999999999]",
+        "g" + "[1]" * 999,
+        "$(NODES)",
+        "a\x1b[2J",
+        ",".join(map(str, range(1025))),
+    ],
 )
 def test_a_list_that_cannot_be_meant_is_refused(text):
     with pytest.raises(SettingError, match="--nodes"):

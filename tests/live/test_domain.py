@@ -74,7 +74,7 @@ def test_a_node_that_dies_goes_and_returns_astray_is_named_until_it_is_forgotten
     assert [node.starts for node in others] == [1, 1]
 
 
-def test_on_bare_metal_it_shows_the_rack_from_ctls_matrix(fleet):
+def test_on_bare_metal_it_shows_the_rack_as_this_node_sees_it(fleet):
     one, two, lost = nodes = fleet.with_given_file(3)
     for node in nodes:
         node.start()

@@ -5,8 +5,8 @@ import pytest
 from imexd.cli.domain_view import sections
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.report.domain import read_pod, survey
-from imexd.report.domain.absences import Seat
-from imexd.report.domain.nodes import Place
+from imexd.report.domain.absences import KeptSlot
+from imexd.report.domain.pods import Place
 
 
 def pod(name, slot, clique="c", status=None, **report):
@@ -22,7 +22,7 @@ def problems(*pods):
 
 
 def test_a_node_cut_off_from_all_is_one_problem_and_not_one_a_link():
-    others = [pod(f"n{n}", n, links={"unreachable": "3"}) for n in range(3)]
+    others = [pod(f"n{n}", n, links={"connected": "0-2", "unreachable": "3"}) for n in range(3)]
     assert problems(*others, pod("z", 3, links={"unreachable": "0-2"})) == [
         (["z"], "peer-unreachable")
     ]
@@ -44,8 +44,8 @@ def test_a_pair_is_worded_the_same_whichever_side_reports_first():
 
 def test_a_peer_that_has_come_back_is_not_blamed_for_an_older_report():
     behind = pod("a", 0, daemon="READY", links={"down": "1"})
-    for links in ({}, {"connected": "0"}):
-        assert problems(behind, pod("b", 1, daemon="READY", links=links)) == []
+    for links, found in (({}, [(["a", "b"], "links-unknown")]), ({"connected": "0"}, [])):
+        assert problems(behind, pod("b", 1, daemon="READY", links=links)) == found
 
 
 def test_a_dead_nodes_last_report_is_not_believed():
@@ -79,7 +79,7 @@ def test_cliques_with_problems_come_first():
 def rack(size=18, **report):
     """Healthy members, whose reports are as today's imexd writes them."""
     report = {"imexd": "0.2.0", "usable": True, "daemon": "READY", **report}
-    report.setdefault("links", {"connected": f"0-{size - 1}"})
+    report.setdefault("links", {"connected": "0-17"})
     return [pod(f"n{n:02}", n, **report) for n in range(size)]
 
 
@@ -114,12 +114,12 @@ def test_absent_nodes_are_one_problem_and_leave_the_released_verdict_alone():
 def test_the_latest_report_says_who_is_absent_unless_the_leases_do():
     pods = [*rack(2, absent={"5": "forgotten"}), pod("z", 2, at=200, imexd="0.2.0")]
     assert judged(pods)[0] == []
-    assert judged(pods, [Seat(Place("", "x", "c"), 5, "y")])[0] == [("node-absent", "y")]
+    assert judged(pods, [KeptSlot(Place("", "x", "c"), 5, "y")])[0] == [("node-absent", "y")]
 
 
 def test_a_clique_without_any_pod_is_missed_unless_its_nodes_have_moved():
     for node, expected in (("y", [("node-absent", "y")]), ("n00", [])):
-        assert judged(rack(2), [Seat(Place("", "x", "old"), 0, node)])[0] == expected
+        assert judged(rack(2), [KeptSlot(Place("", "x", "old"), 0, node)])[0] == expected
 
 
 def test_a_node_that_waits_in_a_new_pod_is_one_problem():
@@ -186,7 +186,7 @@ def test_one_peer_of_many_that_reports_first_does_not_make_a_node_silent():
 
 
 def test_a_differing_setting_is_named_in_place_of_the_links_that_it_breaks():
-    others = rack(3, terms={"SERVER_PORT": "50000"}, links={"unreachable": "3"})
+    others = rack(3, terms={"SERVER_PORT": "50000"}, links={"connected": "0-2", "unreachable": "3"})
     odd = pod("z", 3, terms={"SERVER_PORT": "50010"}, links={"unreachable": "0-2"})
     found, unusable, document = judged([*others, odd])
 
@@ -202,7 +202,7 @@ KILLED = {"state": {"waiting": {}}, "lastState": {"terminated": {"reason": "OOMK
 @pytest.mark.parametrize(
     ("supervisor", "holder", "phase", "words"),
     [
-        (KILLED, RUNNING, "unsupervised", "(OOMKilled), but IMEX runs on"),
+        (KILLED, RUNNING, "unsupervised", "is down (OOMKilled)"),
         (KILLED, KILLED, "not-running", "imexd is not running"),
         (KILLED, {"state": {"running": {"startedAt": "2026-01-01T00:00:00Z"}}}, "not-running", ""),
         (RUNNING, KILLED, "not-running", "the container that holds IMEX"),
@@ -215,12 +215,16 @@ def test_each_of_the_charts_containers_is_judged_by_itself(kind, supervisor, hol
     assert (node.phase, node.ready, words in node.problems[0].cause) == (phase, False, True)
 
 
-def test_imex_is_not_said_to_run_on_once_its_peers_have_lost_it():
+def test_imex_is_said_to_run_on_only_while_its_peers_show_it():
     containers = [{"name": "imexd", **KILLED}, {"name": "imex", **RUNNING}]
     alone = pod("z", 2, status={"containerStatuses": containers}, daemon="READY")
-    for link, runs_on in (("connected", True), ("unreachable", False)):
-        (problem,) = judged([*rack(2, links={link: "2"}), alone])[2]["problems"]
-        assert (problem["code"], "runs on" in problem["cause"]) == ("supervisor-down", runs_on)
+    for peers, words in (
+        (rack(1, links={"connected": "2"}), "but IMEX runs on"),
+        (rack(1, links={"unreachable": "2"}), "have lost their links"),
+        ([], "no peer can tell whether IMEX still runs"),
+    ):
+        (problem,) = judged([*peers, alone])[2]["problems"]
+        assert (problem["code"], words in problem["cause"]) == ("supervisor-down", True)
 
 
 def test_a_containers_restarts_count_only_where_the_report_leaves_them_out():
@@ -243,3 +247,33 @@ def test_a_compute_domains_name_and_mixed_versions_are_shown():
     assert title == "Domain training, clique c: 2/2 ready, imexd 0.1.0 and 0.2.0"
     assert [row.split()[5] for row in rows] == ["0.2.0", "0.1.0"]
     assert document["cliques"][0]["domain"] == "x"
+
+
+def test_a_cut_link_leaves_its_nodes_usable_but_not_for_one_job():
+    pods = rack(4)
+    pods[1] = rack(4, links={"connected": "0,2", "unreachable": "3"})[1]
+    found, unusable, document = judged(pods)
+
+    assert (found, unusable) == ([("peer-unreachable", "n01", "n03")], [])
+    assert sections(document)[0].startswith("3 of 4 nodes can run a job, 1 problem")
+
+
+@pytest.mark.parametrize(
+    ("blockers", "unusable"), [([], []), ([{"code": "fabric-degraded"}], ["z"])]
+)
+def test_a_report_says_which_of_its_warnings_block(blockers, unusable):
+    slow = pod("z", 2, warnings=[{"code": "fabric-degraded"}], blockers=blockers)
+    assert judged([*rack(2), slow])[:2] == ([("fabric-degraded", "z")], unusable)
+
+
+def test_nvidias_daemon_is_said_to_be_unchecked_which_is_no_problem():
+    theirs = [
+        pod(name, None, status={"conditions": [{"type": "Ready", "status": "True"}]})
+        for name in "ab"
+    ]
+    for each in theirs:
+        del each["metadata"]["annotations"]
+    found, unusable, document = judged(theirs)
+
+    assert (found, unusable) == ([], [])
+    assert "a and b: GPUs and channel are unchecked" in sections(document)[0]

@@ -126,3 +126,15 @@ ROW = st.tuples(st.integers(), st.integers(), st.integers(), ANYTHING, ANYTHING)
 def test_a_damaged_digest_gives_only_printable_lines(rows):
     for line in merge([("a", each) for each in digest.unpack({"rows": rows})], 0):
         assert (line["code"] + line["cause"]).isprintable()
+
+
+def test_incidents_that_0_2_stored_without_their_nodes_still_show():
+    old = {"at": 1000, "ended_at": 1009, "code": "peer-down", "cause": "on a and {b}", "count": 1}
+    for incidents in (digest.well_formed([old]), digest.unpack(digest.pack([old]))):
+        (line,) = merge([("n00", each) for each in incidents], 0)
+        assert (line["nodes"], line["cause"]) == (["n00"], "on a and {b}")
+
+
+def test_the_rows_that_0_2_publishes_name_their_nodes():
+    (incident,) = digest.unpack({"rows": [[1000, 9, 1, "peer-down", "a, b, c and 5 more"]]})
+    assert incident["nodes"] == ["a", "b", "c"]

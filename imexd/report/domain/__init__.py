@@ -1,6 +1,6 @@
-"""The whole cluster's state, from nothing but its daemon pods; or a rack's, from one node."""
+"""What `imexd domain` shows: a whole cluster from its pods, or a rack from one of its nodes."""
 
-from imexd.report.domain.nodes import read_pod
-from imexd.report.domain.verdict import survey
+from imexd.report.domain.pods import read_pod
+from imexd.report.domain.summary import survey
 
 __all__ = ["read_pod", "survey"]

@@ -1,9 +1,8 @@
 """The incidents of many nodes as one timeline, with one line for what they all saw."""
 
 import math
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from imexd.common.records import Json
 from imexd.common.text import listed
@@ -22,21 +21,21 @@ class _Line:
     at: float
     ends: list[float]  # as each node tells it; infinite while it goes on
     code: str
-    cause: str
+    cause: str  # empty for what peers saw, which is worded once its nodes are all known
     count: int
     nodes: set[str]
     seen_by: set[str] = field(default_factory=set)
 
     @property
     def until(self) -> float:
-        """A witness that has died never tells of the end, and one that restarts tells too soon."""
+        """When it ended. For what peers saw, half of them decide: a dead one never reports it."""
         over = [end for end in self.ends if end < math.inf]
         needed = len(self.ends) / 2 if self.seen_by else len(self.ends)
         return max(over) if len(over) >= needed else math.inf
 
     def is_near(self, other: "_Line") -> bool:
         codes = {self.code, other.code}
-        if codes == {"peer-absent"}:  # whoever joins later sees it later
+        if codes == {"peer-absent"}:  # a node that joins later notices the absence later
             return other.at <= self.until and self.at <= other.until
         if "peer-absent" in codes and "peer-down" not in codes:
             return False  # losing a pod takes IMEX down, and explains nothing else
@@ -58,8 +57,11 @@ def merge(incidents: Iterable[tuple[str, Incident]], since: float) -> list[Json]
     for node, each in sorted(incidents, key=lambda pair: (pair[1]["at"], pair[0])):
         until = math.inf if each["ended_at"] is None else each["ended_at"]
         line = _Line(each["at"], [until], each["code"], each["cause"], each["count"], {node})
-        if subject := digest.subject(each):
-            witnessed += _by_subject(line, node, subject)
+        if each["nodes"] and line.code in digest.PEER_CAUSES:
+            witnessed += [
+                replace(line, ends=[until], cause="", nodes={peer}, seen_by={node})
+                for peer in each["nodes"]
+            ]
         else:
             own.append(line)
     cuts = [line for line in own if line.code == "cut-off"]
@@ -70,16 +72,6 @@ def merge(incidents: Iterable[tuple[str, Incident]], since: float) -> list[Json]
     return [_describe(line) for line in lines if line.until >= since]
 
 
-def _by_subject(line: _Line, witness: str, subject: str) -> list[_Line]:
-    """One line for each node that the witness names."""
-    names = [name for name in re.split(", | and ", subject) if not name.endswith(" more")]
-    sentence = digest.SENTENCES[line.code]
-    return [
-        _Line(line.at, line.ends[:], line.code, sentence, line.count, {name}, {witness})
-        for name in names
-    ]
-
-
 def _is_part(line: _Line, cut: _Line) -> bool:
     """A node that is cut off misses everybody, which says nothing about them."""
     within = cut.at - _SAME_WITHIN <= line.at <= cut.until
@@ -87,11 +79,12 @@ def _is_part(line: _Line, cut: _Line) -> bool:
 
 
 def _fold(lines: list[_Line]) -> list[_Line]:
-    """What several witnesses say of one node, or several nodes of themselves, at one time."""
+    """Join what several peers say of one node, or several nodes of themselves, at one time."""
     kinds: dict[object, list[_Line]] = {}
     for line in lines:
-        wording = line.code, re.sub(r"\S*\d\S*", "", line.cause)
-        same = kinds.setdefault(frozenset(line.nodes) if line.seen_by else wording, [])
+        # Each node's import error quotes a handle of its own.
+        fault = line.code, "" if line.code == "import-failed" else line.cause
+        same = kinds.setdefault(frozenset(line.nodes) if line.seen_by else fault, [])
         if first := next(filter(line.is_near, reversed(same)), None):
             first.take(line)
         else:
@@ -114,6 +107,7 @@ def _pair_up(lines: list[_Line]) -> list[_Line]:
 
 
 def _joins_its_cause(line: _Line, own: list[_Line]) -> bool:
+    """Add the peers that lost a node to that node's own incident, if it has one that fits."""
     causes = (each for each in own if each.nodes == line.nodes and each.is_near(line))
     cause = next((each for each in causes if not each.code.startswith(_HARMLESS)), None)
     if cause and line.code in _LEAST_TELLING:
@@ -139,12 +133,11 @@ def _together(lines: list[_Line]) -> list[_Line]:
 
 def _describe(line: _Line) -> Json:
     nodes = sorted(line.nodes)
-    is_sentence = line.cause == digest.SENTENCES.get(line.code)
     return {
         "at": line.at,
         "ended_at": line.until if line.until < math.inf else None,
         "code": line.code,
-        "cause": line.cause.format(listed(nodes)) if is_sentence else line.cause,
+        "cause": line.cause or digest.PEER_CAUSES.get(line.code, "").format(listed(nodes)),
         "count": line.count,
         "nodes": nodes,
         "seen_by": sorted(line.seen_by - line.nodes),

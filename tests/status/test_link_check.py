@@ -1,11 +1,13 @@
-"""The gate's verdict on a snapshot."""
+"""From a supervisor's answer, as imexd 0.2 gives it, to the verdict of `imexd wait`."""
 
 import json
 import socket
+import threading
+import time
 
 import pytest
 
-from imexd.status import gate, waiting
+from imexd.status import waiting
 
 FAILED = {"code": "links-unknown", "cause": "ctl did not finish", "fix": ""}
 REFUSED = {"code": "bad-nodes-file", "cause": "nodes file /n: line 2 repeats", "fix": ""}
@@ -27,8 +29,23 @@ def snapshot(link="connected", *, fresh=True, side=(), peer=(), **status):
     return {"v": 1, "fresh": fresh, "sides": sides, "status": own | {"peers": peers} | status}
 
 
-def codes(seen, *names, addresses=None):
-    verdict = gate.judge(seen, names, addresses or {})
+@pytest.fixture(autouse=True)
+def dns(monkeypatch):
+    """Name -> its addresses, or a function that gives them."""
+    table = {}
+
+    def getaddrinfo(host, *_, **__):
+        if host not in table:
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        found = table[host]() if callable(table[host]) else table[host]
+        return [(0, 0, 0, "", (address, 0)) for address in found]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    return table
+
+
+def codes(seen, *names, deadline=0):
+    verdict = waiting.look(lambda _: json.dumps(seen).encode(), names, 0, deadline)
     found = {name: problem.code for name, problem in verdict.missing.items()}
     found |= {"": verdict.problem.code} if verdict.problem else {}
     assert verdict.passed == (not found)
@@ -58,7 +75,7 @@ def test_a_blocked_command_port_alone_is_no_fault():
     assert codes(snapshot(side={"state": "UNAVAILABLE", "word_back": "INVALID"})) == {}
 
 
-@pytest.mark.parametrize("seen", [snapshot(fresh=False), snapshot(warnings=[FAILED])])
+@pytest.mark.parametrize("seen", [snapshot(fresh=False), snapshot(fresh=False, warnings=[FAILED])])
 def test_an_old_or_failed_reading_proves_no_link(seen):
     assert codes(seen) == {"b": "links-unknown", "c": "links-unknown"}
     assert codes(seen, "a") == {}
@@ -77,43 +94,60 @@ def test_with_a_refused_file_only_named_nodes_can_be_waited_for():
 
 
 def test_a_node_without_a_fabric_is_linked_to_nobody():
-    seen = snapshot(clique=None, slot=None, address=None, addressing=None, peers=[]) | {"sides": {}}
+    seen = snapshot(
+        phase="no-fabric", clique=None, slot=None, address=None, addressing=None, peers=[]
+    ) | {"sides": {}}
 
     assert (codes(seen), codes(seen, "a", "b")) == ({}, {"b": "not-a-member"})
 
 
 @pytest.mark.parametrize("name", ["b", "B", "b.", "10.0.0.2", "slot-1", "b.rack.test", "both"])
-def test_a_member_goes_by_many_names(name):
-    addresses = {"b.rack.test": ["fd00::99", "10.0.0.2"], "both": ["10.0.0.2", "fd00::3"]}
+def test_a_member_goes_by_many_names(name, dns):
+    dns |= {"b.rack.test": ["fd00::99", "10.0.0.2"], "both": ["10.0.0.2", "fd00::3"]}
 
-    assert codes(snapshot(), name, "FD00:0::3", "slot-0", addresses=addresses) == {}
-    assert codes(snapshot("down"), name, addresses=addresses) == {name: "peer-down"}
+    assert codes(snapshot(), name, "FD00:0::3", "slot-0") == {}
+    assert codes(snapshot("down"), name) == {name: "peer-down"}
 
 
 @pytest.mark.parametrize("name", ["bb", "10.0.0.22", "10.0.0.", "slot-3", "elsewhere"])
-def test_any_other_name_fails(name):
-    assert codes(snapshot(), name, addresses={"elsewhere": ["10.9.9.9"]}) == {name: "not-a-member"}
+def test_any_other_name_fails(name, dns):
+    dns["elsewhere"] = ["10.9.9.9"]
+    assert codes(snapshot(), name) == {name: "not-a-member"}
 
 
 def test_nobody_is_called_a_stranger_while_a_members_name_does_not_resolve():
     assert codes(snapshot(peer={"address": "b"}), "10.0.0.2") == {"10.0.0.2": "links-unknown"}
 
 
-def test_an_address_finds_a_member_that_the_nodes_file_lists_by_name(monkeypatch):
-    asked = []
+def test_an_address_finds_a_member_that_the_nodes_file_lists_by_name(dns):
+    dns["b"] = ["10.0.0.2"]
+    assert codes(snapshot(peer={"address": "b"}), "10.0.0.2", "typo") == {"typo": "not-a-member"}
 
-    def getaddrinfo(host, *_, **__):
-        asked.append(host)
-        if host != "b":
-            raise socket.gaierror
-        return [(0, 0, 0, "", ("10.0.0.2", 0))]
 
-    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    answer = json.dumps(snapshot(peer={"address": "b"})).encode()
+def test_names_are_looked_up_side_by_side_and_until_the_deadline(dns, monkeypatch):
+    monkeypatch.setattr(waiting, "_PATIENCE", 1)
+    names, all_asked = [f"b{n}" for n in range(18)], threading.Barrier(18)
 
-    assert (waiting.look(lambda _: answer, ["b", "c"], 0).passed, asked) == (True, [])
-    verdict = waiting.look(lambda _: answer, ["10.0.0.2", "typo"], 0)
-    assert (verdict.linked, list(verdict.missing)) == (["10.0.0.2"], ["typo"])
+    def slowly():
+        all_asked.wait(30)
+        time.sleep(1.2)
+        return ["10.0.0.2"]
+
+    dns |= dict.fromkeys(names, slowly)
+    assert codes(snapshot(), *names, deadline=time.monotonic() + 60) == {}
+
+
+def test_a_name_server_that_fails_makes_nobody_a_stranger(dns):
+    def fail():
+        raise socket.gaierror(socket.EAI_AGAIN, "try again")
+
+    dns["b.rack.test"] = fail
+    assert codes(snapshot(), "b.rack.test") == {"b.rack.test": "links-unknown"}
+
+
+def test_a_lost_gpu_blocks_although_0_2_calls_it_only_a_warning():
+    lost = {"code": "fabric-failed", "cause": "GPU is lost", "fix": ""}
+    assert codes(snapshot(warnings=[lost]), "b") == {"": "fabric-failed"}
 
 
 @pytest.mark.parametrize(

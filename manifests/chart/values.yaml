@@ -90,6 +90,10 @@ updateStrategy:
 # If true, `helm upgrade` refuses what would stop IMEX or split a rack. "" keeps the last choice.
 upgradeGuard: ""
 allowDisruptionInRevision: 0  # the one revision of the release that the guard lets through
+# Run `imexd upgrade` after each Helm upgrade or Argo CD sync, so that running pods get the image.
+upgradeHook:
+  enabled: false
+  timeout: 300  # seconds for one wave
 minReadySeconds: 0
 terminationGracePeriodSeconds: 30
 terminationMessagePath: /dev/termination-log

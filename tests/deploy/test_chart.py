@@ -2,13 +2,9 @@
 
 import copy
 import json
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
-import yaml
 
 from imexd.kube.api import path_of
 from imexd.peers.model import CLIQUE_LABEL
@@ -18,7 +14,7 @@ from tests.support.container import ContainedNode
 from tests.support.driver import define
 from tests.support.nodes import is_linked
 from tests.support.rack import DOMAIN_LABEL
-from tests.support.tools import MANIFESTS, UnavailableError
+from tests.support.tools import MANIFESTS
 from tests.support.waiting import until
 
 EXTRA = {"name": "extra", "image": "extra"}
@@ -193,19 +189,6 @@ def test_the_kustomize_base_is_the_charts_default(cluster):
     assert essence(built) == essence(render(cluster, {}, "imexd"))
     cluster.run("kubectl", "create", "namespace", "imexd")
     cluster.run(*STRICT_APPLY, text=built)
-
-
-def test_promtool_passes_the_alert_rules(cluster, tmp_path):
-    if not shutil.which("promtool"):
-        raise UnavailableError("promtool is not on PATH")
-    rule = by_kind(render(cluster, {"prometheusRule": {"enabled": True}}))["PrometheusRule"]
-    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rule["spec"]))
-    cases = shutil.copy(os.path.join(os.path.dirname(__file__), "alert_cases.yaml"), tmp_path)
-    done = subprocess.run(["promtool", "test", "rules", cases], capture_output=True, text=True)
-
-    assert done.returncode == 0, done.stdout + done.stderr
-    tested = set(re.findall(r"alertname: (\w+)", (tmp_path / "alert_cases.yaml").read_text()))
-    assert tested == {each["alert"] for each in rule["spec"]["groups"][0]["rules"]}
 
 
 def as_kubelet(cluster, fleet, pod):

@@ -45,7 +45,7 @@ picture: .venv/.dev
 	$(BIN)/python docs/picture.py
 
 lock:
-	uv pip compile pyproject.toml --universal --python-version 3.11 --generate-hashes \
+	uv pip compile pyproject.toml --extra cuda --universal --python-version 3.11 --generate-hashes \
 		--no-header --no-annotate --quiet -o requirements.lock
 
 .venv/.runtime: pyproject.toml requirements.lock

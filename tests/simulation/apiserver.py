@@ -3,11 +3,20 @@
 import copy
 import itertools
 import time
-from collections import Counter
 
-from imexd.kube.api import ApiError, refusal
-from imexd.sim.store import merge
 from tests.simulation.clock import EPOCH
+
+
+class RefusedError(Exception):
+    """Its arguments are the status and the message."""
+
+
+def merge(target, patch):
+    if not isinstance(patch, dict):
+        return patch
+    base = target if isinstance(target, dict) else {}
+    merged = base | {key: merge(base.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def stamp(seconds):
@@ -42,7 +51,7 @@ def _json_patch(resource, steps):
             elif target[last] != step["value"]:
                 raise LookupError
         except LookupError:
-            raise refusal(422, {"message": "the patch's test failed"}) from None
+            raise RefusedError(422, "the patch's test failed") from None
     return resource
 
 
@@ -80,6 +89,9 @@ class Server:
         if before := self.objects.pop((kind, name), None):
             self._record(kind, before, None)
 
+    def has_silent_watch(self, node):
+        return any(watch.silent and watch.node is node and watch.is_open for watch in self.watches)
+
     def backup(self):
         return dict(self.objects), list(self.history)
 
@@ -97,22 +109,22 @@ class Server:
     def answer(self, method, kind, name, body, query):
         if method == "GET" and not name:
             if int(query.get("resourceVersion", 0)) > len(self.history):
-                raise refusal(504, {"message": "Too large resource version"})
+                raise RefusedError(504, "Too large resource version")
             items = [each for each in self.all(kind) if _selects(query, each)]
             return {"metadata": {"resourceVersion": str(len(self.history))}, "items": items}
         if method == "POST":
             if kind != "events" and self.get(kind, body["metadata"]["name"]):
-                raise refusal(409, {"message": "already exists"})
+                raise RefusedError(409, "already exists")
             return body if kind == "events" else self.put(kind, body)
         if not (current := self.get(kind, name)):
-            raise refusal(404, {"message": "not found"})
+            raise RefusedError(404, "not found")
         if method == "GET":
             return current
         if isinstance(body, list):
             return self.put(kind, _json_patch(current, body))
         for key in ("uid", "resourceVersion"):
             if body["metadata"].get(key) not in (None, current["metadata"][key]):
-                raise refusal(409, {"message": f"its {key} is another"})
+                raise RefusedError(409, f"its {key} is another")
         if method == "PATCH":
             return self.patch(kind, name, body)
         kept = {key: current["metadata"][key] for key in ("uid", "creationTimestamp")}
@@ -129,7 +141,7 @@ class Watch:
         self._ends_at, self._broken = client.server.clock.now + seconds, False
         client.process.after(seconds, wake)
         client.process.after(seconds + 5, wake)
-        self._server.watches.append(self)
+        self._server.watches = [*(each for each in self._server.watches if each.is_open), self]
         self.notify()
 
     def notify(self):
@@ -137,8 +149,11 @@ class Watch:
             self._arrived = max(self._arrived, upto)
             self._wake()
 
-        if self._client.process.alive:
-            self._client.process.after(self.node.watch_lag, arrive)
+        self._client.process.after(self.node.watch_lag, arrive)
+
+    @property
+    def is_open(self):
+        return self._client.process.alive
 
     def break_off(self):
         self._broken = True
@@ -151,7 +166,7 @@ class Watch:
     def read(self):
         now = self._server.clock.now
         if self._broken or (self.silent and now >= self._ends_at + 5):
-            raise ApiError(0, "api-unreachable", "the connection broke", "wait")
+            raise self._client.error(0, "the connection broke")
         if self.silent:
             return []
         events, start = [], self._position
@@ -170,20 +185,21 @@ class Watch:
 
 
 class Client:
-    def __init__(self, server, node, process):
-        self.server, self.node, self.process, self.errors = server, node, process, Counter()
+    """A subclass says what `error` to raise for a status, which is 0 if no answer came."""
 
-    def connect(self):
-        pass
+    def __init__(self, server, node, process):
+        self.server, self.node, self.process = server, node, process
 
     def request(self, method, path, body=None, query=None):
         kind, name = self._admit(path)
-        self.node.writes += method != "GET" and body != {"metadata": {"uid": self.process.uid}}
-        answer = self.server.answer(method, kind, name, body, query or {})
-        if method == "PUT" and kind == "computedomains":
-            self.process.pod.rack.oracle.look()
+        only_reads = method == "GET" or body == {"metadata": {"uid": self.process.pod.uid}}
+        self.node.api_writes += not only_reads
+        try:
+            answer = self.server.answer(method, kind, name, body, query or {})
+        except RefusedError as refused:
+            raise self.error(*refused.args) from None
         if self.node.api_fault == "unanswered":
-            raise ApiError(0, "api-unreachable", "no answer, though it took effect", "wait")
+            raise self.error(0, "no answer, though it took effect")
         return answer
 
     def watch(self, path, query, seconds, wake):
@@ -191,7 +207,8 @@ class Client:
 
     def _admit(self, path):
         if isinstance(status := self.node.api_fault, int):
-            raise refusal(status, {"message": "injected"}, retry_after=status == 429)
+            raise self.error(status, "injected")
         words = path.split("/")
-        kind, name, *_ = (*words[words.index("namespaces") + 2 :], "")
+        at = words.index("namespaces") + 2 if "namespaces" in words else words.index("nodes")
+        kind, name, *_ = (*words[at:], "")
         return kind, name

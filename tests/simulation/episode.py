@@ -1,118 +1,141 @@
-"""One seed: a rack forms, suffers faults that overlap, and must be whole again."""
+"""One seed: a rack forms, runs jobs, suffers faults that overlap, and must be whole again."""
 
-import logging
+import contextlib
+import random
 import tempfile
 import traceback
 from collections import Counter
 from typing import NamedTuple
 
-import structlog
-
-from tests.simulation.faults import FAULTS
+from tests.simulation import healing, product
+from tests.simulation.clock import START
+from tests.simulation.faults import BEARABLE, FAULTS, TO_THE_END
 from tests.simulation.oracle import ViolationError, require
-from tests.simulation.rack import SOURCES, Rack
+from tests.simulation.product import SOURCES
+from tests.simulation.rack import Rack, Setup
 
 FAULTS_AN_EPISODE = 100
 # A silent watch, a backoff, a move between cliques and a slow nvidia-smi can follow each other.
-HEALS_WITHIN = 400
+HEALS_WITHIN, FORMS_WITHIN = 400, 60
 _KINDS_AN_EPISODE = 3, 6, 12
 
 
 class Result(NamedTuple):
     seed: int
-    source: str
+    setup: Setup
     faults: Counter
+    jobs: int
     seconds: float
     violation: str
     trace: list[str]
 
 
-def _within(rack, seconds, complaint):
+def setup_for(seed):
+    chance, source = random.Random(f"setup {seed}"), list(SOURCES)[seed % len(SOURCES)]
+    from_chart = source.startswith("pods")
+    return Setup(
+        source,
+        two_containers=from_chart and chance.random() < 0.7,
+        label_node=from_chart and chance.random() < 0.7,
+        ready_when=chance.choice(("local", "local", "peers")),
+        spare_slots=chance.choice((0, 1)),
+    )
+
+
+def within(rack, seconds, complaint):
     for _ in range(seconds // 5):
-        if not complaint():
+        if not complaint(rack):
             return
         rack.clock.run(5)
-    require(not (left := complaint()), f"after {seconds} s without faults, {left}")
+    require(not (left := complaint(rack)), f"after {seconds} s, {left}")
 
 
-def _suffer(rack, count, faults):
+def inflict(rack, kind, node):
+    """Returns what ends the fault, if it lasts."""
+    rack.note(f"FAULT {kind} on {node}")
+    undo = FAULTS[kind](rack, node)
+    rack.oracle.look()
+
+    def end():
+        rack.note(f"END   {kind} on {node}")
+        undo()
+        rack.oracle.look()
+
+    return undo and end
+
+
+def _suffer(rack, count, faults, only):
     """Each episode has only some kinds, at its own pace, or the frequent would hide the rare."""
     chance = rack.chance
-    kinds = [each for each in FAULTS if rack.source in each.sources]
-    kinds, pause = (
-        chance.sample(kinds, chance.choice(_KINDS_AN_EPISODE)),
-        chance.choice((1, 2, 4, 9)),
-    )
-    lasting, ends_at = [], 0
-    for _ in range(count):
-        kind, node = chance.choice(kinds), chance.choice(rack.nodes)
-        faults[kind.__name__] += 1
-        rack.note(f"FAULT {kind.__name__} on {node}")
-        if (undo := kind(rack, node)) and kind.lasts:
-            seconds = chance.uniform(*kind.lasts)
-            ends_at, ended = (
-                max(ends_at, rack.clock.now + seconds),
-                f"END   {kind.__name__} on {node}",
-            )
-            rack.clock.after(
-                seconds, lambda u=undo, e=ended: (rack.note(e), u(), rack.oracle.look())
-            )
-        elif undo:
-            lasting.append(undo)
+    kinds = [kind for kind in only or FAULTS if rack.setup.source in FAULTS[kind].sources]
+    kinds = kinds if only else chance.sample(kinds, chance.choice(_KINDS_AN_EPISODE))
+    pause = chance.choice((1, 2, 4, 9))
+    lasting, ends_at = {TO_THE_END: [], BEARABLE: []}, 0
+    for _ in range(count if kinds else 0):
+        lasts = FAULTS[kind := chance.choice(kinds)].lasts
+        faults[kind] += 1
+        end = inflict(rack, kind, chance.choice(rack.nodes))
+        if end and lasts in lasting:
+            lasting[lasts].append(end)
+        elif end:
+            rack.clock.after(seconds := chance.uniform(*lasts), end)
+            ends_at = max(ends_at, rack.clock.now + seconds)
         rack.clock.run(chance.expovariate(1 / pause))
     rack.clock.run(max(0, ends_at - rack.clock.now) + 10)
     return lasting
 
 
-def _play(rack, count, faults):
-    oracle = rack.oracle
-    _within(rack, 30, oracle.what_is_not_whole)
-    lasting = _suffer(rack, count, faults)
-    _within(rack, 130, oracle.what_is_hidden)
-    for undo in lasting:
-        undo()
-    rack.note("all faults have ended")
-    _within(rack, HEALS_WITHIN, oracle.what_is_not_whole)
-
-    def what_goes_on():
-        before = sum(node.writes for node in rack.nodes)
-        rack.clock.run(12)
-        return sum(node.writes for node in rack.nodes) > before and "the rack keeps writing"
-
-    _within(rack, 50, what_goes_on)
+def _keeps_writing(rack):
+    before = sum(node.api_writes for node in rack.nodes)
+    rack.clock.run(12)
+    return sum(node.api_writes for node in rack.nodes) > before and "the rack keeps writing"
 
 
-def run(seed, count=FAULTS_AN_EPISODE):
-    structlog.configure(
-        wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL),
-        cache_logger_on_first_use=True,
-    )
-    source, faults, violation = list(SOURCES)[seed % len(SOURCES)], Counter(), ""
-    with tempfile.TemporaryDirectory(prefix="imexd-simulation-") as folder:
-        rack = Rack(seed, source, 3, folder)
+def _job_is_kept_out(rack):
+    job = rack.scheduler.submit(rack.nodes, 1)
+    rack.clock.run(3)
+    return job.started_at is None and "`wait` keeps a job off a sound rack"
+
+
+def _play(rack, count, faults, only):
+    within(rack, FORMS_WITHIN, healing.not_all_green)
+    rack.scheduler.keep_sending()
+    lasting = _suffer(rack, count, faults, only)
+    rack.scheduler.sends_jobs = False
+    if not lasting[BEARABLE]:
+        within(rack, 130, healing.fault_untold)
+    for kind, complaint in (TO_THE_END, healing.job_cannot_run), (BEARABLE, healing.not_all_green):
+        for end in lasting[kind]:
+            end()
+        within(rack, HEALS_WITHIN, complaint)
+    within(rack, 50, _job_is_kept_out)
+    within(rack, 50, _keeps_writing)
+
+
+@contextlib.contextmanager
+def new_rack(seed, setup):
+    product.silence_the_log()
+    with (
+        tempfile.TemporaryDirectory(prefix="imexd-simulation-") as folder,
+        contextlib.closing(Rack(seed, setup, folder)) as rack,
+    ):
+        yield rack
+
+
+def run(seed, count=FAULTS_AN_EPISODE, only=()):
+    """`only` names the kinds of fault to play, in place of the seed's own."""
+    setup, faults, violation = setup_for(seed), Counter(), ""
+    with new_rack(seed, setup) as rack:
         try:
-            _play(rack, count, faults)
+            _play(rack, count, faults, only)
         except ViolationError as error:
             violation = str(error)
         except Exception:
             violation = traceback.format_exc(-3)
-    return Result(
-        seed,
-        source,
-        faults,
-        rack.clock.now - 1000,
-        violation,
-        list(rack.trace) if violation else [],
-    )
-
-
-def shortest(result):
-    """The same seed with the fewest faults that still fail."""
-    runs = (run(result.seed, count) for count in range(result.faults.total()))
-    return next((each for each in runs if each.violation), result)
+        rack.note(f"VIOLATION {violation}")
+    jobs, seconds = rack.scheduler.jobs_started, rack.clock.now - START
+    return Result(seed, setup, faults, jobs, seconds, violation, list(rack.trace) * bool(violation))
 
 
 def report(result, lines=30):
-    replay = f'make simulate ARGS="--seed {result.seed} --faults {result.faults.total()}"'
-    head = f"Seed {result.seed} ({result.source}): {result.violation}\nReplay: {replay}"
-    return "\n".join([head, *result.trace[-lines:]])
+    return "\n".join([f"Seed {result.seed}, {result.setup}", *result.trace[-lines:]])

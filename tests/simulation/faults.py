@@ -3,19 +3,30 @@
 import json
 import signal
 
-from tests.simulation.machine import HOSTS, STATE
-from tests.simulation.rack import CLIQUE, OTHER_CLIQUE, SOURCES
+from tests.simulation.node import (
+    CLIQUE,
+    HISTORY,
+    HOSTS,
+    OTHER_CLIQUE,
+    STATE,
+    STATUS,
+    WRONG_CLIQUE,
+)
+from tests.simulation.product import SOURCES
+from tests.simulation.truth import SPARE_LINE
 
-FAULTS = []
+FAULTS = {}  # by name
 CLUSTERS = tuple(source for source in SOURCES if source != "file")
 PODS, DRIVER = CLUSTERS[:2], CLUSTERS[2:]
-BRIEF, LONG, TO_THE_END = (0.1, 8), (1, 70), None
+BRIEF, LONG, VERY_LONG = (0.1, 8), (1, 70), (70, 200)
+# These last until the other faults have ended. With the second kind, the rack must even heal.
+TO_THE_END, BEARABLE = "to the end", "bearable"
 
 
 def fault(lasts=BRIEF, sources=tuple(SOURCES)):
     def register(function):
         function.lasts, function.sources = lasts, sources
-        FAULTS.append(function)
+        FAULTS[function.__name__] = function
         return function
 
     return register
@@ -31,11 +42,14 @@ def setting(name, attribute, values, usual, lasts=LONG, sources=tuple(SOURCES)):
     fault(lasts, sources)(change)
 
 
-setting("slow_ctl", "ctl_delay", (3.5, 12, 25), 0)
+setting("slow_imex", "imex_delay", (3.5, 12, 25), 0)
+setting("ctl_hangs", "ctl_hangs_on", ("-c",), "")
+setting("matrix_hangs", "ctl_hangs_on", ("-N",), "", VERY_LONG)
+setting("sick_gpu", "gpu_fault", ("lost", "unhealthy"), "", VERY_LONG)
+setting("config_names_a_copy", "nodes_file_name", ("copy",), "given", BEARABLE, ("file",))
 setting("broken_ctl", "ctl_says", (b"Query Status returned error code: 12", b"Segfault"), b"")
 setting("slow_smi", "smi_delay", (5, 24, 59), 0.1)
 setting("broken_smi", "smi_shows", ("error", "none"), "")
-setting("clique_blip", "smi_shows", (OTHER_CLIQUE,), "", (2.5, 30))
 setting("crash_loop", "crashes", (True,), False)
 setting("lost_importers", "lost_importers", (True,), False)
 setting("bad_disk", "disk_fault", ("full", "read-only"), "")
@@ -75,10 +89,70 @@ def partition(rack, node):
     return lambda: set_to(False)
 
 
-@fault((70, 140), PODS + DRIVER[:2])
+@fault(VERY_LONG)
+def link_cut(rack, node):
+    pair = {node, other := rack.chance.choice([each for each in rack.nodes if each is not node])}
+    rack.note(f"  to {other}")
+    rack.cut_links.append(pair)
+    rack.links_changed()
+    return lambda: (rack.cut_links.remove(pair), rack.links_changed())
+
+
+@fault(VERY_LONG, PODS + DRIVER[:2])
 def clique_moves(rack, node):
-    node.clique = OTHER_CLIQUE
-    return lambda: setattr(node, "clique", CLIQUE)
+    def move_to(clique):
+        if node.clique != clique:
+            node.clique = clique
+            rack.oracle.moved(node)
+
+    move_to(OTHER_CLIQUE)
+    return lambda: move_to(CLIQUE)
+
+
+@fault((2.5, 30))
+def clique_blip(rack, node):
+    """nvidia-smi says something else between two blips. Nobody could tell a longer from a move."""
+    if node.smi_shows == WRONG_CLIQUE or node.smi_last_lied:
+        return None
+    node.smi_shows = WRONG_CLIQUE
+    return lambda: node.smi_shows == WRONG_CLIQUE and setattr(node, "smi_shows", "")
+
+
+@fault(LONG, ("file",))
+def config_names_another_file(rack, node):
+    def undo():
+        node.nodes_file_name = "given"
+        # An edit of the config takes effect at IMEX's next start, so the operator makes one.
+        rack.clock.after(
+            5, lambda: node.imex and SPARE_LINE in node.imex.nodes and node.imex.end(1)
+        )
+
+    node.nodes_file_name = "longer"
+    return undo
+
+
+def stall(rack, node, path):
+    def end():
+        for call in node.stalled.pop(path, ()):
+            if call.process.alive:
+                call.process.after(0, call.resume)
+            else:
+                rack.clock.after(0, call.abandon)
+        rack.clock.may_block = any(each.stalled for each in rack.nodes)
+
+    node.stalled.setdefault(path, [])
+    rack.clock.may_block = True
+    return end
+
+
+@fault(BEARABLE)
+def history_stalls(rack, node):
+    return stall(rack, node, HISTORY)
+
+
+@fault(BEARABLE)
+def status_file_stalls(rack, node):
+    return stall(rack, node, STATUS)
 
 
 @fault()
@@ -96,7 +170,7 @@ def supervisor_killed_mid_restart(rack, node):
 @fault()
 def supervisor_reloaded(rack, node):
     if pod := some_pod(rack, node):
-        pod.holder.do(pod.holder.core.child.replace)
+        pod.reload()
 
 
 @fault((1, 40))
@@ -105,6 +179,20 @@ def supervisor_frozen(rack, node):
         supervisor.frozen = True
         return supervisor.thaw
     return None
+
+
+@fault((1, 12))
+def holder_paused(rack, node):
+    if (pod := some_pod(rack, node)) and not (holder := pod.holder).frozen:
+        holder.frozen = True
+        return holder.thaw
+    return None
+
+
+@fault()
+def holder_killed(rack, node):
+    if pod := some_pod(rack, node):
+        pod.holder_ended(back_in=rack.chance.choice((2, 10, 40)))  # the kubelet backs off
 
 
 @fault((1, 50))
@@ -120,7 +208,7 @@ def pod_frozen(rack, node):
 @fault((36, 50))
 def pod_frozen_in_a_late_query(rack, node):
     """IMEX is healthy again long before the pod thaws."""
-    if not (imex := node.imex) or imex.hung_since is not None:
+    if not (imex := node.imex) or imex.hung:
         return None
     imex.hang()
     thaws = []
@@ -129,9 +217,9 @@ def pod_frozen_in_a_late_query(rack, node):
 
 
 @fault()
-def container_killed(rack, node):
+def pod_killed(rack, node):
     if pod := some_pod(rack, node):
-        pod.container_ended(-signal.SIGKILL)
+        pod.kill()
 
 
 @fault()
@@ -189,7 +277,7 @@ def watches_go_silent(rack, node):
 @fault((5, 60), CLUSTERS)
 def etcd_restored(rack, _):
     backup = rack.server.backup()
-    return lambda: rack.server.restore(backup)
+    return lambda: (rack.oracle.tampered(), rack.server.restore(backup))
 
 
 def garbage(rack, text):
@@ -211,14 +299,25 @@ def pod_edited(rack, node):
     value = (
         garbage(rack, resource["metadata"].get(part, {}).get(key, "")) if part != "labels" else None
     )
+    rack.oracle.tampered()
     rack.note(f"  {pod} {key} = {value!r}")
     rack.server.patch("pods", pod.name, {"metadata": {part: {key: value}}})
 
 
 @fault(sources=PODS)
+def label_edited(rack, node):
+    if rack.setup.label_node:
+        rack.oracle.tampered()
+        labels = {"imexd/ready": rack.chance.choice(("true", None))}
+        rack.server.patch("nodes", node.name, {"metadata": {"labels": labels}})
+
+
+@fault(sources=PODS)
 def claim_forged(rack, node):
     if pod := some_pod(rack, node):
-        terms = {"slots": pod.settings.slots, "addressing": pod.settings.addressing}
+        rack.oracle.tampered()
+        slots = len(rack.nodes) + rack.setup.spare_slots
+        terms = {"slots": slots, "addressing": "ips" if rack.by_address else "names"}
         claim = {"v": 1, "clique": CLIQUE, "slot": rack.chance.randrange(3), **terms, "since_ms": 1}
         rack.note(f"  {pod} {claim}")
         rack.server.patch(
@@ -228,6 +327,7 @@ def claim_forged(rack, node):
 
 @fault(sources=PODS)
 def lease_edited(rack, _):
+    rack.oracle.tampered()
     if leases := rack.server.all("leases"):
         metadata = rack.chance.choice(leases)["metadata"]
         if rack.chance.random() < 0.3:
@@ -243,6 +343,7 @@ def lease_edited(rack, _):
 
 @fault(sources=DRIVER)
 def row_edited(rack, _):
+    rack.oracle.tampered()
     for kind, resource, rows, setting_rows in list(rack.rows())[:1]:
         changes = rack.chance.choice(
             (None, {"index": rack.chance.randrange(3)}, {"status": "NotReady"})

@@ -5,85 +5,66 @@ import os
 import random
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
-from imexd.common.settings import Settings
+from tests.simulation import healing
 from tests.simulation.apiserver import Server, stamp
-from tests.simulation.clock import STEP, Clock
-from tests.simulation.machine import HOSTS
-from tests.simulation.oracle import Oracle
+from tests.simulation.clock import START, Clock
+from tests.simulation.jobs import Scheduler
+from tests.simulation.node import Node
+from tests.simulation.oracle import Oracle, require
 from tests.simulation.pod import Pod
+from tests.simulation.product import DOMAIN, SOURCES
+from tests.simulation.truth import SPARE_LINE
 
-DOMAIN, CLIQUE, OTHER_CLIQUE = "domain-uid", "rack.1", "rack.2"
 SWEEP, GRACE = 5, 30
-SOURCES = {
-    "pods-names": {"peers": "pods", "addressing": "names"},
-    "pods-ips": {"peers": "pods", "addressing": "ips"},
-    "file": {"peers": "file"},
-    "clique": {"peers": "clique"},
-    "domain-names": {"peers": "clique", "rows_in_domain": True},
-    "domain-ips": {"peers": "clique", "rows_in_domain": True, "addressing": "ips"},
-}
 
 
-class Node:
-    """Its attributes are what faults change."""
-
-    def __init__(self, name, address, folder):
-        self.name, self.address, self.folder = name, address, folder
-        self.pods, self.imex, self.shared_files, self.given_file, self.writes = [], None, {}, "", 0
-        self.clique, self.smi_shows, self.smi_delay = CLIQUE, "", 0.1
-        self.ctl_says, self.ctl_delay = b"", 0
-        self.crashes = self.lost_importers = self.cut_off = self.repeats_events = False
-        self.api_fault, self.watch_lag, self.skew = None, STEP, 0
-        self.disk_fault, self.log_level = "", "4"
-
-    def __str__(self):
-        return self.name
+class Setup(NamedTuple):
+    source: str = "pods-names"
+    two_containers: bool = False
+    label_node: bool = False
+    ready_when: str = "local"
+    spare_slots: int = 0
+    size: int = 3
 
 
 class Rack:
-    def __init__(self, seed, source, size, folder):
-        self.chance, self.source, self.clock = random.Random(seed), source, Clock()
-        self.server, self.oracle, self.trace = Server(self.clock), Oracle(self), deque(maxlen=400)
-        self.under_driver = SOURCES[source]["peers"] == "clique"
-        self.by_address = source.endswith("ips")
-        self.spare_slots = self.chance.choice((0, 1))
+    def __init__(self, seed, setup, folder):
+        self.chance, self.setup, self.clock = random.Random(seed), setup, Clock()
+        self.server, self.trace = Server(self.clock), deque(maxlen=2000)
+        self.oracle, self.scheduler = Oracle(self), Scheduler(self)
+        self.under_driver = SOURCES[setup.source]["peers"] == "clique"
+        self.by_address = setup.source.endswith("ips")
+        self.cut_links = []  # pairs of nodes between which IMEX's own port is blocked
         self._numbers, self._links_noted = itertools.count(1), False
-        self.nodes = [Node(f"n{n}", self.new_address(), Path(folder, str(n))) for n in range(size)]
+        self.nodes = [
+            Node(f"n{n}", self.new_address(), Path(folder, str(n))) for n in range(setup.size)
+        ]
         metadata = {"name": "job", "uid": DOMAIN}
-        self.server.put("computedomains", {"metadata": metadata, "spec": {"numNodes": size}})
+        self.server.put("computedomains", {"metadata": metadata, "spec": {"numNodes": setup.size}})
         for node in self.nodes:
             node.folder.mkdir(exist_ok=True)
             self.leave_behind(node, "")
-            node.given_file = str(node.folder / "given") * (source == "file")
-        self.give_files(self.nodes)
-        for node in self.nodes:
+            self.server.put("nodes", {"metadata": {"name": node.name, "labels": {}}})
             self.clock.after(self.chance.random(), lambda node=node: self.add_pod(node))
+        if setup.source == "file":
+            self.give_files(self.nodes)
         self.clock.after(SWEEP, self._sweep)
+        self.clock.after(1, self._tick)
+
+    def close(self):
+        """Ends the threads of the calls that are still blocked."""
+        for node in self.nodes:
+            for call in itertools.chain(*node.stalled.values()):
+                call.abandon()
 
     def note(self, what):
-        self.trace.append(f"{self.clock.now - 1000:8.2f}  {what}")
+        self.trace.append(f"{self.clock.now - START:8.2f}  {what}")
 
     def new_address(self):
         high, low = divmod(next(self._numbers), 200)
         return f"127.9.{high}.{low + 10}"
-
-    def settings_of(self, pod):
-        in_cluster = {"pod_name": pod.name, "pod_namespace": "ns", "pod_uid": pod.uid}
-        return Settings(
-            **SOURCES[self.source],
-            **({} if self.source == "file" else in_cluster),
-            node_name=pod.node.name,
-            pod_ip=pod.address,
-            domain=DOMAIN,
-            domain_name="job",
-            domain_namespace="jobs",
-            slots=len(self.nodes) + self.spare_slots,
-            nodes_file=pod.node.folder / "left-behind",
-            hosts_file=Path(HOSTS),
-            history_file=Path("/shared/history.json"),
-            recovery_timeout=60,
-        )
 
     def pods(self):
         return [pod for node in self.nodes for pod in node.pods]
@@ -91,15 +72,24 @@ class Rack:
     def daemons(self):
         return [node.imex for node in self.nodes if node.imex]
 
+    def is_labelled(self, node):
+        labels = self.server.get("nodes", node.name)["metadata"]["labels"]
+        return labels.get("imexd/ready") == "true"
+
     def leave_behind(self, node, text):
         (node.folder / "left-behind").write_text(text)
 
     def give_files(self, members, text=None):
+        """The config names one of three files: `given`, a `copy`, or a `longer` one."""
         lines = "".join(f"{member.address}\n" for member in members) if text is None else text
-        for node in members if self.source == "file" else ():
-            Path(node.given_file).write_text(lines)
-            os.utime(node.given_file, (0, next(self._numbers)))  # real time stands still here
-            node.given_lines = tuple(lines.split())
+        for node in members:
+            node.given = tuple(lines.split()) if text is None else ()
+            node.given_is_spoilt = bool(text)
+            longer = lines + f"{SPARE_LINE}\n" * bool(lines)
+            for name, content in ("given", lines), ("copy", lines), ("longer", longer):
+                if not (path := node.folder / name).exists() or path.read_text() != content:
+                    path.write_text(content)
+                    os.utime(path, (0, next(self._numbers)))  # real time stands still here
         self.oracle.look()
 
     def links_changed(self):
@@ -112,11 +102,12 @@ class Rack:
         if not self._links_noted:
             self._links_noted = True
             self.clock.after(0.01, log)
+        self.oracle.look()
 
     def add_pod(self, node, address=None):
         node.address, name = address or node.address, f"{node}-pod{next(self._numbers)}"
         resource = {
-            "metadata": {"name": name, "labels": {Settings.domain_label: DOMAIN}},
+            "metadata": {"name": name, "labels": {"resource.nvidia.com/computeDomain": DOMAIN}},
             "spec": {"nodeName": node.name},
             "status": {"phase": "Running", "podIP": node.address},
         }
@@ -131,7 +122,7 @@ class Rack:
         pod.stuck = stuck
         if not stuck:
             pod.terminate()
-            self.clock.after(GRACE, lambda: pod.container_ended(-9))
+            self.clock.after(GRACE, pod.kill)
 
     def rows(self):
         """Each object that has rows, with its kind, its rows and the patch that would set them."""
@@ -140,6 +131,10 @@ class Rack:
         for each in self.server.all("computedomains"):
             if rows := each.get("status", {}).get("nodes"):
                 yield "computedomains", each, rows, lambda rows: {"status": {"nodes": rows}}
+
+    def _tick(self):
+        self.clock.after(1, self._tick)
+        self.oracle.tick()
 
     def _sweep(self):
         self.clock.after(SWEEP, self._sweep)
@@ -154,19 +149,21 @@ class Rack:
             kept = [row for row in rows if row["ipAddress"] in addresses]
             self.server.patch(kind, resource["metadata"]["name"], setting(kept))
         for node in self.nodes:
-            if not node.pods and not getattr(node, "absent", False):
-                moves = self.source != "file" and self.chance.random() < 0.4
+            if not node.pods and not node.absent:
+                moves = self.setup.source != "file" and self.chance.random() < 0.4
                 self.add_pod(node, self.new_address() if moves else None)
         self.oracle.look()
-        self.oracle.check_probes()
+        require(not (bug := healing.bug_met(self)), bug)
 
     def _tend(self, pod):
-        if pod.ending and not pod.holder.alive:
+        if self.setup.two_containers:
+            pod.probe_liveness()
+        if pod.ending and not pod.holder.alive and not pod.supervisor:
             self.server.delete("pods", pod.name)
             pod.node.pods.remove(pod)
         elif not self.server.get("pods", pod.name) and not pod.ending and not pod.stuck:
             self.delete_pod(pod)
-        elif self.source != "file":
-            ready = pod.passes("check" if self.under_driver else "readiness")
+        elif self.setup.source != "file":
+            ready = pod.holder.probe("check" if self.under_driver else "readiness")
             condition = {"type": "Ready", "status": str(ready)}
             self.server.patch("pods", pod.name, {"status": {"conditions": [condition]}})

@@ -4,7 +4,8 @@ import pytest
 from structlog.testing import CapturingLogger
 
 from imexd.supervisor.effects import narrator
-from tests.simulation.rack import Rack
+
+STOP_TIMEOUT = 5
 
 
 @pytest.fixture
@@ -14,10 +15,8 @@ def logged(monkeypatch):
 
 
 @pytest.fixture
-def pod(logged, tmp_path):
-    rack = Rack(0, "file", 1, tmp_path)
-    rack.clock.run(10)
-    return rack.pods()[0]
+def pod(logged, formed):
+    return formed("file", size=1).pods()[0]
 
 
 def sleep_through_the_end_of_imex(pod):
@@ -31,7 +30,7 @@ def test_a_kill_is_logged_though_imex_is_gone_when_the_supervisor_hears_of_it(po
     clock = pod.rack.clock
     pod.imex.hang()
     pod.terminate()
-    clock.run(pod.settings.stop_timeout - 1)
+    clock.run(STOP_TIMEOUT - 1)
 
     sleep_through_the_end_of_imex(pod)
     clock.run(1)

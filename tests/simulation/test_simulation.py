@@ -1,25 +1,44 @@
-"""A few seconds of `make simulate`."""
+"""A few seconds of `make simulate`, and proof that its oracle can fail."""
+
+import signal
 
 import pytest
 
-from imexd.supervisor.policy.apply import node
-from tests.simulation import episode
-from tests.simulation.rack import SOURCES
+from tests.simulation import episode, healing, product
+from tests.simulation.oracle import ViolationError
 
 
-# A rack of each source, and seeds that have found faults in imexd.
-@pytest.mark.parametrize(
-    "seed", [*range(len(SOURCES)), 13, 21, 161, 233, 301, 419, 445, 821, 846, 959, 2125, 2325, 4697]
-)
+@pytest.mark.parametrize("seed", range(len(product.SOURCES)))
 def test_no_guarantee_is_broken_and_the_rack_heals(seed):
-    result = episode.run(seed)
+    result = episode.run(seed, 30)
     assert not result.violation, episode.report(result)
 
 
-def test_a_needless_restart_is_found_and_its_seed_replays(monkeypatch):
-    monkeypatch.setattr(node, "same_launch", lambda one, other: one.hosts == other.hosts)
-    found = next(result for result in map(episode.run, range(0, 60, 3)) if result.violation)
+def test_a_seed_replays():
+    first, second = (episode.run(2, 10, ("job_changes", "history_stalls")) for _ in range(2))
+    assert first == second
 
-    assert "stopped IMEX without proof" in found.violation
-    assert episode.run(found.seed) == found
-    assert f"--seed {found.seed} " in episode.report(found)
+
+def test_an_excuse_for_a_stop_expires(formed):
+    rack = formed()
+    imex = rack.nodes[0].imex
+    rack.oracle.moved(imex.node)
+    rack.oracle.stop_ordered(imex, "as if")
+
+    rack.clock.run(135)
+    with pytest.raises(ViolationError, match="stopped IMEX for no cause"):
+        rack.oracle.stop_ordered(imex, "as if")
+
+
+def test_a_signal_that_nobody_ordered_is_found(formed):
+    with pytest.raises(ViolationError, match="ended IMEX unasked"):
+        formed().nodes[0].imex.send(signal.SIGTERM)
+
+
+def test_a_probe_that_always_passes_is_found(formed):
+    rack = formed()
+    rack.pods()[0].holder.probe = lambda _: True
+    episode.inflict(rack, "imex_hangs", rack.pods()[0].node)
+
+    with pytest.raises(ViolationError, match=r"the readiness probe is green after 9\.0 s"):
+        episode.within(rack, 20, healing.job_cannot_run)

@@ -1,0 +1,138 @@
+"""Faults that imexd has had, each in a few steps. The oracle judges all that happens meanwhile."""
+
+import pytest
+
+from tests.simulation import healing, product
+from tests.simulation.episode import inflict, within
+from tests.simulation.node import WRONG_CLIQUE
+
+not_mended_yet = pytest.mark.xfail(reason="the fault is still there")
+
+
+def start_job(rack, nodes=None):
+    job = rack.scheduler.submit(nodes or rack.nodes, 3600)
+    rack.clock.run(3)
+    assert runs(rack, job)
+    return job
+
+
+def runs(rack, job):
+    return job in rack.scheduler.jobs_on(job.nodes[0])
+
+
+@not_mended_yet
+def test_a_reload_after_the_config_names_another_nodes_file_spares_the_job(formed):
+    rack = formed("file")
+    job, node = start_job(rack), rack.nodes[0]
+
+    inflict(rack, "config_names_another_file", node)
+    rack.clock.run(5)
+    inflict(rack, "supervisor_reloaded", node)
+    rack.clock.run(60)
+    assert runs(rack, job)
+
+
+@not_mended_yet
+def test_imex_comes_back_from_a_crash_after_the_config_names_another_nodes_file(formed):
+    rack = formed("file")
+
+    inflict(rack, "config_names_a_copy", rack.nodes[0])
+    inflict(rack, "imex_crashes", rack.nodes[0])
+    within(rack, 20, healing.job_cannot_run)
+
+
+@not_mended_yet
+def test_two_wrong_cliques_with_failed_readings_between_them_are_no_move(formed):
+    rack = formed()
+    job, node = start_job(rack), rack.nodes[0]
+
+    def show_a_wrong_clique_once():
+        node.smi_shows = WRONG_CLIQUE
+        while not node.smi_last_lied:
+            rack.clock.run(0.1)
+
+    show_a_wrong_clique_once()
+    node.smi_shows = "error"
+    rack.clock.run(65)
+    show_a_wrong_clique_once()
+    node.smi_shows = ""
+    rack.clock.run(130)
+    assert runs(rack, job)
+
+
+@not_mended_yet
+def test_a_prolog_that_comes_late_spares_the_job_that_was_let_in_before_it(formed):
+    rack = formed("file")
+    shared, second, third = rack.nodes
+    seven, eight = (7, 100, [shared, second]), (8, 100, [shared, third])
+    product.run_prolog(shared, eight, running=[seven, eight])
+    job = start_job(rack, eight[2])
+
+    product.run_prolog(shared, seven, running=[seven, eight])
+    rack.clock.run(30)
+    assert runs(rack, job)
+
+
+@not_mended_yet
+def test_readiness_by_peers_does_not_rest_on_an_old_matrix(formed):
+    rack = formed(ready_when="peers")
+    node = rack.nodes[0]
+
+    inflict(rack, "matrix_hangs", node)
+    inflict(rack, "partition", node)
+    rack.clock.run(70)
+    assert not node.pods[0].holder.probe("readiness")
+
+
+@not_mended_yet
+def test_the_label_goes_when_the_holder_dies_and_the_supervisor_lives(formed):
+    rack = formed(two_containers=True, label_node=True)
+    node = rack.nodes[0]
+
+    node.pods[0].holder_ended(back_in=40)
+    rack.clock.run(20)
+    assert not rack.is_labelled(node)
+    within(rack, 90, healing.not_all_green)
+
+
+@pytest.mark.parametrize("after", [0.01, 0.3, 0.8, 2])
+@pytest.mark.parametrize("over_http", [True, False])
+@not_mended_yet
+def test_wait_lets_no_job_in_just_before_a_restart(formed, over_http, after):
+    rack = formed("file")
+    pair = rack.nodes[:2]
+    old = rack.daemons()[0]
+
+    rack.give_files(pair)
+    rack.clock.run(after)
+    job = rack.scheduler.submit(pair, 60, over_http=over_http)
+    rack.clock.run(30)
+    assert not old.alive
+    assert job.started_at is None or runs(rack, job)
+
+
+def test_a_paused_holder_does_not_believe_a_frozen_supervisor_for_longer(formed):
+    rack = formed()
+    node = rack.nodes[0]
+
+    inflict(rack, "supervisor_frozen", node)
+    inflict(rack, "imex_hangs", node)
+    rack.clock.run(12)
+    resume = inflict(rack, "holder_paused", node)
+    rack.clock.run(7)
+    resume()
+    rack.clock.run(10)
+    assert not node.pods[0].holder.probe("readiness")
+
+
+@pytest.mark.parametrize("stall", ["history_stalls", "status_file_stalls"])
+@pytest.mark.parametrize("then", ["imex_crashes", "pod_killed"])
+@not_mended_yet
+def test_a_stalled_report_file_does_not_keep_imex_down(formed, stall, then):
+    rack = formed()
+    node = rack.nodes[0]
+
+    inflict(rack, stall, node)
+    for _ in range(3):
+        inflict(rack, then, node)
+        within(rack, 15, healing.job_cannot_run)

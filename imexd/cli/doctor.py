@@ -12,24 +12,20 @@ from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
 from imexd.cli.options import add_json
 from imexd.common import settings as imexd_settings
 from imexd.common.problem import ImexdError
-from imexd.common.text import listed, one_line
-from imexd.host import defaults
+from imexd.host.defaults import Defaults
 
 _TONES = {PASS: "good", WARN: "warn", FAIL: "bad"}
 
 
-def _as_the_unit(environ: Mapping[str, str]) -> tuple[Mapping[str, str], list[Check]]:
+def _with_unit_settings(environ: Mapping[str, str]) -> tuple[Mapping[str, str], list[Check]]:
     try:
-        names, merged = list(defaults.assignments(environ)), defaults.with_unit_defaults(environ)
+        file = Defaults(environ)
     except ImexdError as error:
         return environ, [of_problem("unit settings", WARN, error.problem)]
-    path = defaults.path_of(environ)
-    if skipped := [one_line(name, 60) for name in names if not defaults.is_variable(name)]:
-        fix = "write NAME=value, with no `export` and no byte order mark"
-        check = Check("unit settings", WARN, f"systemd skips {listed(skipped)} in {path}", fix)
-    else:
-        check = Check("unit settings", PASS, f"read from {path}")
-    return merged, [check] if names else []
+    checks = [of_problem("unit settings", FAIL, problem) for problem in file.misread()]
+    if file.values and not checks:
+        checks.append(Check("unit settings", PASS, f"read from {file.path}"))
+    return file.under(environ), checks
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +33,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
-    environ, checks = _as_the_unit(environ)
+    environ, checks = _with_unit_settings(environ)
     settings = (driver.load if driver.is_driver_pod(environ) else imexd_settings.load)(environ)
     checks += [of_problem("settings", WARN, each) for each in imexd_settings.misspelt(environ)]
     checks += anyio.run(node.examine, settings, environ)

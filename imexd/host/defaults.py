@@ -1,17 +1,19 @@
-"""The settings that the systemd unit gets from its EnvironmentFile."""
+"""/etc/default/imexd: the EnvironmentFile of the systemd units, which the commands read too."""
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from imexd.common import files
 from imexd.common.problem import Problem
 from imexd.common.settings import is_setting
-from imexd.common.text import listed
+from imexd.common.text import content_lines, decode, listed
 from imexd.nvidia.devices import machine_root
 
-# Read as systemd does: no `export`, no comment after a value, and quotes only at a value's start.
+FIX = "write one NAME=value a line, with no `export` or comment, and save it as UTF-8 without a BOM"
+_EXPORT = re.compile(r"^export\s+")
+# systemd's syntax: a name, quoted parts, and then the rest of the line.
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*+\""""
 _ASSIGNMENT = re.compile(
     rf"^[ \t]*([^#;=\s][^=\n]*)=[ \t]*((?:(?:{_QUOTED})[ \t]*)*+)((?:\\.|[^\\\n])*+)",
@@ -23,46 +25,72 @@ def in_pod(environ: Mapping[str, str]) -> bool:
     return bool(environ.get("KUBERNETES_SERVICE_HOST") or environ.get("POD_NAME"))
 
 
-def path_of(environ: Mapping[str, str]) -> Path:
-    machine = machine_root(Path(root) if (root := environ.get("IMEXD_DRIVER_ROOT")) else None)
-    return Path(environ.get("IMEXD_DEFAULTS_FILE") or machine / "etc/default/imexd")
+class Defaults:
+    """Raises ImexdError if the file is there but cannot be read."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        root = environ.get("IMEXD_DRIVER_ROOT")
+        usual = machine_root(Path(root) if root else None) / "etc/default/imexd"
+        self.path, data = Path(environ.get("IMEXD_DEFAULTS_FILE") or usual), b""
+        if not in_pod(environ) and os.path.lexists(self.path):
+            data = files.read_limited(self.path, files.MIB, "the unit's settings", "run it as root")
+        self._text = decode(data)
+        self.values = _parse(self._text, lenient=True)
+        self._for_systemd = _parse(data.decode(errors="replace").replace("\r", "\n"), lenient=False)
+
+    def under(self, environ: Mapping[str, str]) -> Mapping[str, str]:
+        """The process's own variables win."""
+        own = {name: value for name, value in environ.items() if value or name not in self.values}
+        return self.values | own
+
+    def stray_lines(self, pattern: str, known: Container[str]) -> list[str]:
+        """The lines that match `pattern` anywhere but in the name of a known variable they set."""
+        found = []
+        for number, line in content_lines(self._text.replace("\0", "")):
+            name, _, value = _EXPORT.sub("", line).partition("=")
+            is_set = name.strip() in self.values and name.strip() in known
+            if line[0] != ";" and re.search(pattern, value if is_set else line, re.IGNORECASE):
+                found.append(f"line {number}")
+        return found
+
+    def misread(self) -> list[Problem]:
+        """The settings that the unit does not get as they were meant."""
+        wrong = self.stray_lines(r"\bIMEXD_[A-Z_]+[=:\s]", self.values) + [
+            name
+            for name, value in self.values.items()
+            if is_setting(name) and value.strip() != self._for_systemd.get(name, "").strip()
+        ]
+        cause = f"systemd misreads {listed(wrong)} in {self.path}"
+        return [Problem("config-differs", cause, FIX)] if wrong else []
 
 
 def with_unit_defaults(environ: Mapping[str, str]) -> Mapping[str, str]:
-    """The process's own variables win. Raises if the file is there but cannot be read."""
-    given = {name: value for name, value in assignments(environ).items() if is_variable(name)}
-    return given | {name: value for name, value in environ.items() if value or name not in given}
+    return Defaults(environ).under(environ)
 
 
 def unapplied(environ: Mapping[str, str]) -> list[Problem]:
-    """What the file has set since systemd started us. Names no values: this reaches HTTP."""
+    """Settings of the file that the running unit lacks. Names no values, since HTTP shows it."""
+    file = Defaults(environ)
     names = [
         name
-        for name, value in assignments(environ).items()
-        if is_variable(name) and is_setting(name) and value.strip() != environ.get(name, "").strip()
+        for name, value in file.values.items()
+        if is_setting(name) and value.strip() != environ.get(name, "").strip()
     ]
-    if not names:
-        return []
-    cause = f"imexd runs with another {listed(names)} than {path_of(environ)} now sets"
-    fix = "a reload is not enough; drain the node and run `systemctl restart imexd`, or undo it"
-    return [Problem("config-differs", cause, fix)]
+    cause = f"imexd runs with another {listed(names)} than {file.path} now sets"
+    fix = "undo it, or drain the node and run `systemctl restart imexd`, which ends its jobs"
+    return file.misread() or ([Problem("config-differs", cause, fix)] if names else [])
 
 
-def is_variable(name: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII))
-
-
-def assignments(environ: Mapping[str, str]) -> dict[str, str]:
-    """All that the file has, also under names that systemd skips."""
-    if in_pod(environ) or not os.path.lexists(path := path_of(environ)):
-        return {}
-    data = files.read_limited(path, files.MIB, "the unit's settings", "run this as root")
-    text = data.decode(errors="replace").replace("\r", "\n")
-    return {
-        name.rstrip(): "".join(map(_unquoted, re.findall(_QUOTED, quoted, re.DOTALL)))
-        + _unescaped(bare.rstrip(" \t"), ".")
-        for name, quoted, bare in _ASSIGNMENT.findall(text)
-    }
+def _parse(text: str, *, lenient: bool) -> dict[str, str]:
+    """`lenient` also takes what a shell would and systemd does not: `export`, and comments."""
+    values = {}
+    for name, quoted, rest in _ASSIGNMENT.findall(text):
+        if lenient:
+            name, rest = _EXPORT.sub("", name), re.split(r"(?:^|\s)#", rest)[0]
+        if re.fullmatch(r"[A-Za-z_]\w*", name := name.rstrip(), re.ASCII):
+            parts = map(_unquoted, re.findall(_QUOTED, quoted, re.DOTALL))
+            values[name] = "".join(parts) + _unescaped(rest.rstrip(" \t"), ".")
+    return values
 
 
 def _unquoted(part: str) -> str:

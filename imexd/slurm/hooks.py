@@ -1,4 +1,4 @@
-"""The hooks. A Prolog that fails drains its node, so only a node's own fault may fail it."""
+"""The hooks. Slurm drains a node whose Prolog fails, so only a node's own fault may fail it."""
 
 import contextlib
 import math
@@ -6,145 +6,135 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
 
-from imexd.common import files
 from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import field
 from imexd.common.text import listed, one_line
+from imexd.policy import slurm as policy
+from imexd.policy.slurm import InUse, Job
 from imexd.slurm import addresses
-from imexd.slurm.controller import Controller, Job
+from imexd.slurm.controller import Allocation, Controller
+from imexd.slurm.job_scope import JobScope
 from imexd.slurm.node import Node
-from imexd.status import gate, waiting
-from imexd.status.gate import Verdict
+from imexd.slurm.nodes_file import NodesFile
+from imexd.status import waiting
+from imexd.status.link_check import NOT_A_MEMBER, Verdict
 
 # A healthy node is not ready for these reasons while a peer is broken.
-_CAUSED_BY_PEERS = "imex-recovering", "imex-waiting", "too-few-links", "too-few-nodes"
-# And for these while the job's list of nodes is, or there is none.
-_CAUSED_BY_THE_LIST = "bad-nodes-file", "unreadable"
-_LOOK_AT_JOB_EVERY = 10
+_WAITS_FOR_PEERS = "imex-recovering", "imex-waiting", "too-few-links", "too-few-nodes"
+# These take two nodes, and neither can know that it is the broken one.
+_BETWEEN_NODES = "peer-", "links-unknown", "clique-split", "setting-differs"
+# In job scope, these are faults of the job's list of nodes. "unreadable" is from imexd 0.2.
+_BAD_LIST = "bad-nodes-file", "no-nodes-file", "unreadable"
+# With IMEXD_RESTART=when-idle, new nodes wait for idle GPUs. That is no fault beside other jobs.
+_GPUS_BUSY = "restart-waiting"
+_ASK_SLURM_EVERY = 10
 _BLIP = 15  # a node that was ready this recently is not drained; imexd may only be reloading
 _TIME_TO_STOP_JOB = 30
 # slurmd starts the job when the Prolog ends, unless it has heard from slurmctld by then.
 _TIME_FOR_SLURMD_TO_HEAR = 2
-
-
-class Allocation(NamedTuple):
-    """What slurmd tells a hook."""
-
-    job: str
-    leader: str  # of a heterogeneous job, which is stopped only as a whole
-    nodes: str  # as gpu[1-4]
-    own: str
-    has_gpus: bool
+_USUAL_MAX_REQUEUE = 5
 
 
 def _say(line: str) -> None:
     print(f"imexd: {line}", file=sys.stderr)
 
 
-def _is_rack_wide(scope: str, node: Node, slurm: Controller) -> bool:
-    if scope == "auto" and "nvidia_imex" in slurm.setting("SwitchType"):
-        return True
-    return scope == "rack" or not node.nodes_file()
+def _left_alone(in_use: InUse) -> str:
+    jobs = listed([job.name for job in in_use.jobs])
+    return f"IMEX is left alone for {f'job {jobs}' if jobs else 'whatever uses the GPUs'}"
 
 
-def older_than(number: str, jobs: list[Job]) -> list[Job]:
-    """Of two jobs that start together, one must get IMEX, and the same one on every node."""
-    place = {job.number: (job.started, int(job.number)) for job in jobs}
-    others = [job for job in jobs if job.is_going and job.number != number]
-    return [job for job in others if number not in place or place[job.number] < place[number]]
+def _strangers(verdict: Verdict) -> set[str]:
+    return {name for name, why in verdict.missing.items() if why.code == NOT_A_MEMBER}
+
+
+def _file_for_jobs(scope: str, node: Node, slurm: Controller) -> NodesFile | None:
+    """The nodes file in job scope. None in rack scope, where the hooks only read."""
+    if scope == "rack" or not (file := node.nodes_file()):
+        return None
+    return None if scope == "auto" and "nvidia_imex" in slurm.config["SwitchType"] else file
 
 
 class Prolog:
     def __init__(self, allocation: Allocation, node: Node, slurm: Controller, scope: str) -> None:
         self._allocation, self._node, self._slurm, self._scope = allocation, node, slurm, scope
-        self._ask = waiting.local(node.settings.state_dir)
-        self._not_our_fault: tuple[str, ...] = _CAUSED_BY_PEERS
+        self._look = partial(
+            waiting.look, waiting.local(node.settings.state_dir), deadline=slurm.deadline
+        )
+        self._job_scope: JobScope | None = None
 
     def run(self) -> None:
         """Raises ImexdError if this node must be drained."""
         if not self._node.has_fabric(self._slurm.deadline):
             return _say("this node has no multi-node NVLink fabric; nothing to do")
+        file = _file_for_jobs(self._scope, self._node, self._slurm)
+        if file and field(self._node.last_status(), "observing", False):
+            return _say("imexd only observes this node's IMEX; nothing to do")
         hosts = self._slurm.hosts(self._allocation.nodes)
-        rack_wide = _is_rack_wide(self._scope, self._node, self._slurm)
         try:
-            nodes = addresses.of_nodes(hosts, self._allocation.own)
+            nodes = addresses.of_nodes(hosts, self._allocation.own, self._slurm.deadline)
         except ImexdError as error:
             return self._stop_job(str(error))
-        notes = []
-        if rack_wide:
-            look = partial(self._look_in_rack, nodes)
+        if file:
+            self._job_scope = JobScope(self._allocation, nodes, self._node, file, self._slurm)
+            self._job_scope.begin()
+            verdict = self._wait(partial(self._job_scope.look, self._look))
         else:
-            self._not_our_fault += _CAUSED_BY_THE_LIST
-            if not (older := self._take_imex(nodes)):
-                look = partial(self._look_at_own_domain, nodes)
-            else:
-                notes.append(f"IMEX is left alone for job {listed([job.name for job in older])}")
-                _say(notes[0])
-                if len(nodes) == 1 or not self._allocation.has_gpus:
-                    return None
-                look = partial(waiting.look, self._ask, list(nodes.values()))
-        verdict = self._wait(look)
+            verdict = self._wait(partial(self._look_in_rack, nodes))
         if problem := self._own_fault(verdict):
             raise ImexdError(problem.code, problem.cause, problem.fix)
+        others = self._job_scope and self._job_scope.in_use
+        notes = [_left_alone(others)] if others else []
+        for line in (*notes, *(f"warning: {note}" for note in verdict.notes())):
+            _say(line)
         names = {address: name for name, address in nodes.items()}
         missing = {names.get(address, address): why for address, why in verdict.missing.items()}
         faults = verdict._replace(missing=missing).faults()
         return None if verdict.passed else self._stop_job("; ".join(notes + faults))
 
-    def _take_imex(self, nodes: Mapping[str, str]) -> list[Job]:
-        """Give IMEX these nodes, unless there are older jobs on them. Returns those."""
-        allocation, path = self._allocation, self._node.nodes_file()
-        assert path
-        with self._node.locked():
-            if older := older_than(allocation.job, self._slurm.jobs_on(allocation.nodes)):
-                return older
-            if own := nodes.get(allocation.own):
-                addresses.require_local(own)
-            lines = "".join(f"{address}\n" for address in dict.fromkeys(nodes.values()))
-            files.replace(path, lines, "IMEXD_NODES_FILE")
-        return []
-
-    def _look_at_own_domain(self, nodes: Mapping[str, str], since: float) -> Verdict:
-        """Every member, which fails on a refused file; and the job's nodes must be among them."""
-        verdict = waiting.look(self._ask, [], since)
-        return waiting.look(self._ask, list(nodes.values()), since) if verdict.passed else verdict
-
     def _look_in_rack(self, nodes: Mapping[str, str], since: float) -> Verdict:
-        """A job may span racks, and has no NVLink between them."""
-        verdict = waiting.look(self._ask, list(nodes.values()), since)
-        elsewhere = {at for at, why in verdict.missing.items() if why.code == gate.NOT_A_MEMBER}
-        if len(nodes) > 1 and nodes.get(self._allocation.own) in elsewhere:
-            # IMEX is on another network than Slurm, so try the names. Failing that, all count.
-            verdict = waiting.look(self._ask, list(nodes), since)
-            elsewhere = {n for n, why in verdict.missing.items() if why.code == gate.NOT_A_MEMBER}
-            if elsewhere >= nodes.keys() - {self._allocation.own}:
-                return waiting.look(self._ask, [], since)
-        missing = {name: why for name, why in verdict.missing.items() if name not in elsewhere}
-        return verdict._replace(missing=missing)
+        """A job may span racks. Its nodes that are not in this rack's file are left out."""
+        verdict = self._look(list(nodes.values()), since)
+        if len(nodes) > 1 and nodes.get(self._allocation.own) in _strangers(verdict):
+            # IMEX is on another network than Slurm. Try the names, and then the whole rack.
+            verdict = self._look(list(nodes), since)
+            if _strangers(verdict) >= nodes.keys() - {self._allocation.own}:
+                return self._look([], since)
+        elsewhere = _strangers(verdict)
+        return verdict._replace(
+            missing={name: why for name, why in verdict.missing.items() if name not in elsewhere}
+        )
 
     def _own_fault(self, verdict: Verdict) -> Problem | None:
+        excused: tuple[str, ...] = (*_WAITS_FOR_PEERS, *_BETWEEN_NODES, "nodes-changed")
+        excused += _BAD_LIST if self._job_scope else ()
+        excused += () if self._job_scope and not self._job_scope.in_use else (_GPUS_BUSY,)
         problem = verdict.problem
-        return problem if problem and problem.code not in self._not_our_fault else None
+        return (
+            None
+            if not problem or problem.nodes[1:] or problem.code.startswith(excused)
+            else problem
+        )
 
     def _wait(self, look: Callable[[float], Verdict]) -> Verdict:
-        asked_at, well_at, while_well = time.monotonic(), -math.inf, Verdict()
+        asked_at, ready_at, while_ready = time.monotonic(), -math.inf, Verdict()
         for verdict in waiting.verdicts(look, asked_at, self._slurm.deadline):
             if verdict.passed or self._own_fault(verdict):
                 continue
             if not verdict.problem:
-                well_at, while_well = time.monotonic(), verdict
-            if self._allocation.job and time.monotonic() >= asked_at + _LOOK_AT_JOB_EVERY:
+                ready_at, while_ready = time.monotonic(), verdict
+            if self._allocation.job and time.monotonic() >= asked_at + _ASK_SLURM_EVERY:
                 asked_at = time.monotonic()
                 with contextlib.suppress(ImexdError):
-                    if not self._going_job():  # its nodes are not free until we have ended
+                    if not self._allocated_job():  # a cancelled job keeps its nodes until we end
                         break
-        is_blip = verdict.problem and time.monotonic() < well_at + _BLIP
-        return while_well if is_blip else verdict
+        is_blip = verdict.problem and time.monotonic() < ready_at + _BLIP
+        return while_ready if is_blip else verdict
 
-    def _going_job(self) -> Job | None:
+    def _allocated_job(self) -> Job | None:
         job = self._slurm.job(self._allocation.job)
-        return job if job and job.is_going else None
+        return job if job and job.is_allocated else None
 
     def _stop_job(self, why: str) -> None:
         """Do to the job what Slurm does after a failed Prolog, and leave the node in service."""
@@ -153,29 +143,37 @@ class Prolog:
         _say(f"job {allocation.job} must not start: {why}")
         slurm.deadline = time.monotonic() + _TIME_TO_STOP_JOB
         while allocation.job and time.monotonic() < slurm.deadline:
-            if not (job := self._going_job()):
+            if not (job := self._allocated_job()):
                 return time.sleep(_TIME_FOR_SLURMD_TO_HEAR)
             name = allocation.leader or job.name
             slurm.order("scontrol", "update", f"JobId={name}", f"AdminComment=imexd {why}")
-            if not job.requeueable:
-                slurm.order("scancel", name)
-            elif "nohold_on_prolog_fail" in slurm.setting("SchedulerParameters").lower():
-                slurm.order("scontrol", "requeue", name)
-            else:
-                slurm.order("scontrol", "requeuehold", name)
+            slurm.order(*self._way_to_stop(job), name)
             time.sleep(0.5)
         cause = "the job can be stopped only by failing the prolog"
         raise ImexdError("slurm-failed", cause, "let slurmd's user run scontrol and scancel")
 
+    def _way_to_stop(self, job: Job) -> tuple[str, ...]:
+        if not job.requeueable:
+            return ("scancel",)
+        config = self._slurm.config
+        retries = "nohold_on_prolog_fail" in config.get("SchedulerParameters", "").lower()
+        # Slurm does not count `scontrol requeue` towards its own limit.
+        limit = config.get("MaxBatchRequeue", "")
+        retries &= job.restarts < (int(limit) if limit.isdecimal() else _USUAL_MAX_REQUEUE)
+        return "scontrol", "requeue" if retries else "requeuehold"
+
 
 def epilog(allocation: Allocation, node: Node, slurm: Controller, scope: str) -> None:
-    """Stop the IMEX of a job's domain, once the node has no other job."""
-    if not (path := node.nodes_file()) or _is_rack_wide(scope, node, slurm):
+    """In job scope, stop IMEX once the node has no other job."""
+    file = _file_for_jobs(scope, node, slurm)
+    if not file or field(node.last_status(), "observing", False):
         return
     with node.locked():
-        # One that is completing may still be saving its state.
+        if policy.no_imex(node.imex_pid(), file.text()):
+            return
         jobs = slurm.jobs_on(allocation.own or allocation.nodes)
-        if others := [job.name for job in jobs if job.number != allocation.job]:
-            _say(f"IMEX is left alone for job {listed(others)}")
+        answer = policy.may_stop_imex(allocation.job, jobs, node.may_have_unlisted_job())
+        if isinstance(answer, InUse):
+            _say(_left_alone(answer))
         else:
-            node.stop_imex(path)
+            node.stop_imex(file, answer)

@@ -1,4 +1,4 @@
-"""The imexd of this node, as the hooks deal with it."""
+"""How the hooks ask this node's imexd, and stop its IMEX."""
 
 import contextlib
 import fcntl
@@ -9,14 +9,20 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from imexd.common import files
+import anyio
+
 from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import Json, versioned
 from imexd.common.settings import Settings
 from imexd.holder import probe, wire
+from imexd.nvidia import calls
 from imexd.nvidia.devices import machine_root
 from imexd.peers.model import GIVEN
+from imexd.policy.slurm import NoOtherJob
+from imexd.process.children import open_children
+from imexd.slurm.nodes_file import NodesFile
 from imexd.status import current
-from imexd.status.model import Phase
+from imexd.status.model import FORMAT, Phase
 
 _LOCK_FILE = "slurm.lock"
 _ENABLED = "etc/systemd/system/multi-user.target.wants/imexd.service"
@@ -36,7 +42,7 @@ class Node:
         self._nodes_file = ""
 
     def has_imexd(self) -> bool:
-        """One that should run and does not is a fault, not a reason to skip the node."""
+        """True also if it is enabled but does not run, which is a fault of the node."""
         if os.path.lexists(machine_root(self.settings.driver_root) / _ENABLED):
             return True
         with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(OSError):
@@ -48,7 +54,7 @@ class Node:
         return True
 
     def has_fabric(self, deadline: float) -> bool:
-        """Waits until the supervisor knows, and where its peers come from."""
+        """Waits until the supervisor has found that out, and has said which file it reads."""
         while True:
             if isinstance(status := current.ask(self.settings.state_dir), Problem):
                 why = status
@@ -62,11 +68,28 @@ class Node:
                 raise ImexdError(why.code, why.cause, why.fix)
             time.sleep(_POLL)
 
-    def nodes_file(self) -> Path | None:
-        """The one that the supervisor reads, wherever that was set."""
-        # Kept, since a supervisor that has just been replaced does not say.
+    def nodes_file(self) -> NodesFile | None:
+        """The one that the supervisor reads. None if its peers do not come from a file."""
+        # Cached, since a supervisor that has just been replaced does not say.
         self._nodes_file = self._nodes_file or probe.peek(self._folder).get("public.given_file", "")
-        return Path(self._nodes_file) if self._nodes_file else None
+        return NodesFile(Path(self._nodes_file)) if self._nodes_file else None
+
+    def last_status(self) -> Json:
+        """However old. Empty if there has been none."""
+        return versioned(probe.peek(self._folder).get("public.status", ""), FORMAT) or {}
+
+    def imex_pid(self) -> str | None:
+        """As the holder sees it: "" if no IMEX runs, and None if the holder does not answer."""
+        return probe.peek(self._folder).get("pid")
+
+    def may_have_unlisted_job(self) -> bool:
+        """IMEXD_RESTART=when-idle protects whatever uses the GPUs, not only Slurm's jobs."""
+
+        async def is_idle() -> bool:
+            async with open_children() as children:
+                return (await calls.read_fabric(children, self.settings)).in_use is False
+
+        return getattr(self.settings, "restart", "") == "when-idle" and not anyio.run(is_idle)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -78,24 +101,24 @@ class Node:
         finally:
             os.close(lock)
 
-    def stop_imex(self, nodes_file: Path) -> None:
-        """An empty file keeps IMEX down, but never ends it: that is left to the scheduler."""
-        files.replace(nodes_file, "", "IMEXD_NODES_FILE")
-        emptied = probe.signature(str(nodes_file))
+    def stop_imex(self, nodes_file: NodesFile, proof: NoOtherJob) -> None:
+        """The supervisor never stops IMEX for an empty file. It only starts no new one."""
+        nodes_file.replace("", proof)
+        emptied = probe.signature(str(nodes_file.path))
 
         def is_read() -> bool:
             return probe.peek(self._folder).get("public.given_signature") == emptied
 
         _until(is_read, _TIME_TO_READ)
-        if not (pid := self._imex_pid()):
+        if not (pid := self._pid_to_signal()):
             return
         for number in (signal.SIGTERM, signal.SIGKILL):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
-            if _until(lambda: self._imex_pid() != pid, self.settings.stop_timeout):
+            if _until(lambda: self._pid_to_signal() != pid, self.settings.stop_timeout):
                 return
 
-    def _imex_pid(self) -> int | None:
+    def _pid_to_signal(self) -> int | None:
         """None also if the holder is in a container, where the number is another process's."""
         seen = probe.peek(self._folder)
         with contextlib.suppress(OSError, LookupError):

@@ -28,7 +28,7 @@ def test_a_job_starts_only_once_linked_and_imex_stays_down_after_it(fleet, slurm
     node.nodes_file.unlink()
     node.start()
     peer.start()
-    says(node, "unreadable")
+    says(node, "no-nodes-file")
     slurm.allocate(node.address, peer.address)
 
     for _ in range(2):
@@ -98,3 +98,19 @@ def test_a_node_without_imexd_or_a_fabric_is_skipped_but_not_one_whose_imexd_fai
     node.nodes_file.unlink()
     node.start()
     assert (slurm.hook(node).returncode, node.nodes_file.exists()) == (0, False)
+
+
+def test_a_late_prolog_never_restarts_imex_under_a_younger_job(fleet, slurm):
+    node, peer = fleet.with_given_file(2)
+    rack = f"{node.address}\n"
+    node.nodes_file.write_text(rack)
+    start_ready(node)
+
+    slurm.allocate(node.address, younger="RUNNING")
+    assert slurm.hook(node, SLURM_JOB_ID=8, SLURM_JOB_GPUS=0).returncode == 0
+    slurm.allocate(node.address, peer.address, younger="RUNNING")
+    done = slurm.hook(node, IMEX_PROLOG_TIMEOUT=0, SLURM_JOB_GPUS=1)
+
+    assert (done.returncode, slurm.orders) == (0, ["scontrol requeuehold 7"])
+    assert "IMEX is left alone for job 8" in done.stderr
+    assert (node.nodes_file.read_text(), node.ready, node.starts) == (rack, True, 1)

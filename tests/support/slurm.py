@@ -1,5 +1,6 @@
 """Stand-ins for scontrol, squeue and scancel. They answer from files, in Slurm's layout."""
 
+import re
 import subprocess
 
 from tests.support.container import SCRIPTS
@@ -8,12 +9,14 @@ from tests.support.tools import MANIFESTS
 _PROGRAM = r"""#!/bin/sh
 PATH=/usr/bin:/bin
 cd "${0%/bin/*}"
+echo "${0##*/} $*" >>calls
 if [ -e down ]; then echo "Unable to contact slurm controller (connect failure)" >&2; exit 1; fi
 case "${0##*/} $*" in
 "scontrol show "*) cat "$2" ;;
+"scontrol getaddrs "*) cat getaddrs ;;
 squeue*) cat jobs ;;
 "scontrol update "*) echo "$*" >>updates ;;
-*) echo "${0##*/} $*" >>orders; [ -e deaf ] || sed -i '$s/RUNNING   /COMPLETING/' jobs ;;
+*) echo "${0##*/} $*" >>orders; [ -e deaf ] || sed -i '/^7 /s/RUNNING   /COMPLETING/' jobs ;;
 esac
 """
 _NODE = """NodeName={0} Arch=aarch64 CoresPerSocket=72
@@ -40,20 +43,31 @@ class Slurm:
         text = f"SchedulerParameters     = {scheduler}\nSwitchType              = {switch}\n"
         (self.prefix / "config").write_text(text)
 
-    def allocate(self, *addresses, name="7", batch=1, beside=""):
-        """Job 7 gets nodes gpu0 and up. `beside` is the state of an older job on them."""
+    def allocate(self, *addresses, name="7", batch=1, restarts=0, beside="", younger=""):
+        """Job 7 gets nodes gpu0 and up. `beside` is the state of job 3 there, `younger` of 8."""
         nodes = {f"gpu{n}": address for n, address in enumerate(addresses)}
-        jobs = [(3, 3, beside, 1700000000, 1, 1)] * bool(beside)
-        jobs.append((7, name, "RUNNING", 1700000060, batch, 1))
-        row = "{:<24}{:<48}{:<24}{:<24}{:<4}{:<4}\n"
+        jobs = [(3, 3, beside, 1700000000, 1, 1, 0)] * bool(beside)
+        jobs.append((7, name, "RUNNING", 1700000060, batch, 1, restarts))
+        jobs += [(8, 8, younger, 1700000060, 1, 1, 0)] * bool(younger)
+        row = "{:<24}{:<48}{:<24}{:<24}{:<8}{:<8}{:<8}\n"
         for file, text in {
             "hostnames": "".join(f"{node}\n" for node in nodes),
             "node": "".join(_NODE.format(*node) for node in nodes.items()),
             "jobs": "".join(row.format(*job) for job in jobs),
             "orders": "",
             "updates": "",
+            "calls": "",
         }.items():
             (self.prefix / file).write_text(text)
+
+    @property
+    def calls(self):
+        """The commands that have reached the controller. Before 23.11, getaddrs is unknown."""
+        lines = (self.prefix / "calls").read_text().splitlines()
+        short = [re.sub(r"--all .*--(nodelist|jobs)=.*| gpu.*", r"\1", line) for line in lines]
+        local = ["scontrol show hostnames"]
+        local += [] if (self.prefix / "getaddrs").exists() else ["scontrol getaddrs"]
+        return [call for call in short if call not in local]
 
     @property
     def orders(self):

@@ -1,11 +1,12 @@
-"""Checks of this node: binaries, fabric, config, ports and paths."""
+"""Checks of this node: binaries, fabric, config, ports, paths and jobs."""
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from imexd.cli.checks import devices, rivals
+from imexd.cli.checks import devices, rivals, slurm
 from imexd.cli.checks.result import FAIL, PASS, WARN, Check, of_problem
 from imexd.common import files
 from imexd.common.problem import ImexdError
@@ -16,13 +17,16 @@ from imexd.holder import probe
 from imexd.holder.folder import READY_FILE
 from imexd.host.defaults import in_pod
 from imexd.nvidia import calls, tools
+from imexd.nvidia.devices import machine_root
 from imexd.nvidia.fabric.verdict import Reading, Verdict, as_expected
 from imexd.nvidia.imex import config as imex_config
 from imexd.nvidia.imex import ports, version
 from imexd.nvidia.imex.config import Config
+from imexd.peers.file.nodes_file import WITHDRAWN
 from imexd.peers.file.source import read_roster
 from imexd.peers.model import names_unsupported
 from imexd.process.children import open_children
+from imexd.slurm.nodes_file import NodesFile
 from imexd.status.current import read_status
 
 
@@ -36,23 +40,44 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Check]
     status = read_status(settings.state_dir)
     # From the holder, because IMEX outlives its supervisor.
     own_pid = int(probe.peek(str(settings.state_dir)).get("pid") or 0) or None
-    around = [*rivals.examine(settings, environ, own_pid)]
-    around += devices.examine(settings, running=bool(status))
+    machine, on_host = machine_root(settings.driver_root), not in_pod(environ)
+    around = [other_imex := rivals.processes(machine, own_pid)]
+    if on_host:
+        around += [*rivals.service(machine), *rivals.needrestart(machine)]
+    elif settings.driver_root:
+        around += rivals.service(settings.driver_root)
+    around += devices.examine(
+        settings, running=bool(status) and not field(status, "observing", False)
+    )
     try:
         imex_config.check_overrides(settings.overrides, under_driver=settings.peers == "clique")
         config = imex_config.load(settings)
     except ImexdError as error:
         return [*checks, of_problem("config", FAIL, error.problem), *around]
-    nodes, address = _nodes(settings, config, in_pod=in_pod(environ))
+    nodes, address = _nodes(settings, config, on_host=on_host)
     # IMEX's PID may be of another container. The holder sees it, and the status has what it saw.
     ours = bool(own_pid) and field(status, "reason.code", "") != "imex-in-use"
-    checks += [_config(config), *nodes, *_ports(config, address, ours=ours), *around]
+    of_ports = list(_ports(config, address, ours=ours))
+    checks += [_config(config), *nodes, *of_ports, *_reservation(machine, config), *around]
+    checks += slurm.examine(machine, environ, config.given_nodes_file) if on_host else []
     names = settings.peers != "file" and settings.addressing != "ips"
     checks += _paths(settings, config, hosts=names and version.takes_names(imex) is not False)
+    in_the_way = any(check.result == FAIL for check in (other_imex, *of_ports))
+    checks.append(_jobs(reading, must_stop_something=in_the_way))
     if reading.verdict is Verdict.NO_FABRIC:
         # IMEX will not run here, so only what `run` itself touches can stop it.
         checks = [_excused(check) for check in checks]
     return checks
+
+
+def _jobs(reading: Reading, *, must_stop_something: bool) -> Check:
+    if reading.in_use is False:
+        return Check("jobs", PASS, "none on this node's GPUs now")
+    detail = "the GPUs are in use" if reading.in_use else "cannot tell whether the GPUs are in use"
+    detail += "; stopping or restarting IMEX ends every job that shares their memory"
+    if must_stop_something:
+        return Check("jobs", WARN, detail, "take over later; `imexd observe` is safe under jobs")
+    return Check("jobs", PASS, detail)
 
 
 def _excused(check: Check) -> Check:
@@ -94,10 +119,12 @@ def _versions(settings: Settings, imex: str, reading: Reading) -> Iterator[Check
             f"cannot compare IMEX ({imex or 'unknown'}) with the driver ({driver or 'unknown'})"
         )
         yield Check("version", WARN, detail, "check `nvidia-imex --version` and `nvidia-smi`")
+    elif version.is_package_number(imex):
+        yield Check("version", PASS, f"IMEX {imex} has a number of its own; the driver is {driver}")
     elif version.same(imex, driver):
         yield Check("version", PASS, f"IMEX and the driver are both {imex}")
     else:
-        fix = f"install the nvidia-imex package of version {driver}"
+        fix = f"drain the node, and install the nvidia-imex package of version {driver}"
         yield Check("version", FAIL, f"IMEX is {imex}, but the driver is {driver}", fix)
     needs_names = (settings.peers, settings.addressing) in (
         ("clique", "auto"),
@@ -118,34 +145,33 @@ def _config(config: Config) -> Check:
     return Check("config", PASS, f"{len(config.values)} keys, to be written to {config.path}")
 
 
-def _nodes(settings: Settings, config: Config, *, in_pod: bool) -> tuple[list[Check], str]:
-    if not config.given_nodes_file:
+def _nodes(settings: Settings, config: Config, *, on_host: bool) -> tuple[list[Check], str]:
+    """The checks of a given nodes file, and this node's address."""
+    if not (path := config.given_nodes_file):
         return [], settings.pod_ip
-    if not in_pod and _is_unwritten(config.given_nodes_file):
-        detail = f"{config.given_nodes_file} is missing or empty, so IMEX waits for it"
-        fix = (
-            "nothing, if Slurm's prolog writes it for each job; else list the clique's nodes there"
-        )
-        return [Check("nodes file", WARN, detail, fix)], settings.pod_ip
     try:
-        roster = read_roster(config.given_nodes_file, settings, "")
+        roster = read_roster(path, settings, "")
     except ImexdError as error:
-        return [of_problem("nodes file", FAIL, error.problem)], settings.pod_ip
+        if not on_host or error.problem.code != WITHDRAWN:
+            return [of_problem("nodes file", FAIL, error.problem)], settings.pod_ip
+        if NodesFile(path).admitted() is None:
+            return [of_problem("nodes file", WARN, error.problem)], settings.pod_ip
+        return [Check("nodes file", PASS, "empty until Slurm's next job")], settings.pod_ip
     detail = f"{counted(len(roster.nodes), 'node')}; this one is {roster.me.node}"
-    return [Check("nodes file", PASS, detail)], roster.me.address
+    return [Check("nodes file", PASS, detail), _restart(settings)], roster.me.address
 
 
-def _is_unwritten(path: Path) -> bool:
-    try:
-        return path.stat().st_size <= 1  # `echo >` leaves a line end
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
+def _restart(settings: Settings) -> Check:
+    if getattr(settings, "restart", "") == "when-idle":
+        return Check("restart", PASS, "an edit of the nodes file waits until the GPUs are idle")
+    detail = "an edit of the nodes file restarts IMEX at once, which ends every job that uses it"
+    return Check("restart", WARN, detail, "set IMEXD_RESTART=when-idle")
 
 
 def _ports(config: Config, address: str, *, ours: bool) -> Iterator[Check]:
     for host, port in config.endpoints(address or "0.0.0.0"):
         try:
-            ports.require_free(host, port)
+            ports.require_free(host, port, (config.server_port, config.command_port))
         except ImexdError as error:
             if error.problem.code == "imex-in-use" and ours:
                 yield Check(f"port {port}", PASS, "held by this node's own IMEX")
@@ -153,6 +179,23 @@ def _ports(config: Config, address: str, *, ours: bool) -> Iterator[Check]:
                 yield of_problem(f"port {port}", FAIL, error.problem)
         else:
             yield Check(f"port {port}", PASS, f"free on {host}")
+
+
+def _reservation(machine: Path, config: Config) -> Iterator[Check]:
+    """Linux gives outgoing connections any port of its local range that is not reserved."""
+
+    def spans(name: str) -> list[range]:
+        text = "".join(rivals.lines_of(machine / "proc/sys/net/ipv4" / name))
+        pairs = re.findall(r"(\d+)(?:[-\s]+(\d+))?", text)
+        return [range(int(low), int(high or low) + 1) for low, high in pairs]
+
+    reserved, both = spans("ip_local_reserved_ports"), (config.server_port, config.command_port)
+    for local in spans("ip_local_port_range"):
+        if exposed := [n for n in both if n in local and not any(n in span for span in reserved)]:
+            detail = "an outgoing connection can take one by chance, and keep IMEX from starting"
+            yield Check("reserved ports", WARN, detail, ports.how_to_reserve(exposed))
+        else:
+            yield Check("reserved ports", PASS, "no outgoing connection can take IMEX's")
 
 
 def _paths(settings: Settings, config: Config, *, hosts: bool) -> Iterator[Check]:

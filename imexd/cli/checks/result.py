@@ -1,4 +1,4 @@
-"""What a check comes to."""
+"""The result of one check."""
 
 from typing import NamedTuple
 

@@ -13,6 +13,8 @@ annotations: {}  # on the DaemonSet
 podLabels: {}
 podAnnotations: {}
 
+# Only watch the IMEX that each host runs itself. The pods change nothing, and need no RBAC.
+observe: false
 # Run simulated NVIDIA binaries, so that imexd can be tried on a cluster without GPUs.
 simulate: false
 

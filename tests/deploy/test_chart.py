@@ -24,6 +24,7 @@ VALUES = {
     "dra": {"nvidia": {"mode": "draClaim", "resourceClaimTemplateName": "imex"}},
     "runtime": {"nvidia": {"mode": "runtimeClass"}, "hostPID": True},
     "jobs": {"channels": [0, 1], "labelNode": True, "nvidia": {"hostManaged": True}},
+    "observe": {"observe": True},
     "old-image": {"image": {"tag": "0.1.0"}},
     "given-account": {
         "serviceAccount": {"create": False, "name": "mine"},
@@ -140,6 +141,19 @@ def test_an_api_server_that_limits_critical_pods_as_gke_does_admits_ours(tmp_pat
         assert admits("1.34.0-gke.1")
 
 
+@pytest.mark.parametrize("mode", ["hostRoot", "runtimeClass"])
+def test_an_observer_can_neither_write_to_the_host_nor_reach_the_api_nor_preempt(cluster, mode):
+    text = render(cluster, {"observe": True, "nvidia": {"mode": mode}}, version="1.34.0-gke.1")
+    spec, container, env = pod_spec(text)
+    writable = [each["name"] for each in container["volumeMounts"] if not each.get("readOnly")]
+
+    assert set(by_kind(text)) == {"DaemonSet", "ServiceAccount"}
+    assert (list(containers_of(spec)), container["command"]) == (["imexd"], ["imexd", "observe"])
+    assert (writable, container["ports"], env["IMEXD_PEERS"]) == (["state"], None, "file")
+    assert (spec["automountServiceAccountToken"], spec.get("priorityClassName")) == (False, None)
+    assert ("privileged" in container["securityContext"]) == (mode == "hostRoot")
+
+
 def test_values_reach_the_pod(cluster):
     text = render(cluster, VALUES["everything"] | {"namespaceOverride": "elsewhere"})
     spec, container, env = pod_spec(text)
@@ -166,6 +180,7 @@ def test_values_reach_the_pod(cluster):
         ({"updateStrategy": {"maxSurge": 1}}, "maxSurge"),
         ({"nvidia": {"mode": "draClaim"}}, "set nvidia.resourceClaimTemplateName"),
         ({"channels": [0], "runtimeClassName": "nvidia"}, "channels .* set nvidia.mode=hostRoot"),
+        ({"observe": True, "labelNode": True}, "cannot go with labelNode"),
         ({"imex": {"config": {"SERVER_PORT": 1}}}, "set imex.serverPort"),
     ],
 )

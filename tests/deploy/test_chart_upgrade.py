@@ -114,6 +114,7 @@ AFFINITY = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": O
         ('fullnameOverride="other"', "replaces the DaemonSet"),
         ('serviceAccount.name="other"', "without access to the API server"),
         ('updateStrategy.type="RollingUpdate"', "replaces every pod"),
+        ("observe=true", "starts no IMEX"),
         ('domain="other"', "domain changes from imexd to other, which splits a rack"),
         ("imex.serverPort=50001", "imex.serverPort changes from 50000 to 50001"),
         ('imex.tls.secretName="tls"', "imex.tls changes from off to on"),
@@ -135,6 +136,11 @@ def test_the_guard_passes_harmless_upgrades_and_one_allowed_one(cluster):
     with pytest.raises(AssertionError, match="slots changes from 18 to 36"):
         release.upgrade("--reuse-values", "--set=slots=36")
     release.upgrade("--reuse-values", "--set=slots=36,upgradeGuard=false")
+
+
+def test_the_guard_lets_observers_become_supervisors(cluster):
+    release = Release(cluster, CHART, "--set=upgradeGuard=true,observe=true")
+    assert "WARNING" not in release.upgrade("--set=slots=36")
 
 
 def test_the_documented_check_guards_a_chart_that_was_applied_as_argo_cd_does(cluster):

@@ -10,8 +10,19 @@
 {{- mergeOverwrite $context .Values.securityContext | toYaml }}
 {{- end }}
 
-{{/* Every variable with a plain value, as a map. */}}
-{{- define "imexd.settings" -}}
+{{/* The variables of `imexd observe`. It takes the rest from the host's IMEX config. */}}
+{{- define "imexd.observeSettings" -}}
+{{- range $name, $value := dict "channels" .Values.channels "labelNode" .Values.labelNode "nvidia.hostManaged" .Values.nvidia.hostManaged "simulate" .Values.simulate "hostNetwork=false" (not .Values.hostNetwork) "the 0.1 image" (include "imexd.oldImage" .) }}
+{{- if $value }}
+{{- fail (printf "observe only watches the host's own IMEX, so it cannot go with %s: leave one out" $name) }}
+{{- end }}
+{{- end }}
+IMEXD_PEERS: file
+IMEXD_DRIVER_ROOT: /driver-root
+{{- end }}
+
+{{/* The variables that only `imexd run` needs. */}}
+{{- define "imexd.runSettings" -}}
 {{- $mode := include "imexd.mode" . }}
 {{- $config := dict "SERVER_PORT" .Values.imex.serverPort "IMEX_CMD_PORT" .Values.imex.commandPort }}
 {{- range $key, $_ := $config }}
@@ -45,39 +56,44 @@ MAX_NODES_PER_IMEX_DOMAIN: {{ .Values.slots | quote }}
 IMEXD_PEERS: pods
 IMEXD_NODES_FILE: /run/imexd/nodes_config.cfg
 IMEXD_ADDRESSING: {{ .Values.addressing }}
-IMEXD_READY_WHEN: {{ .Values.readyWhen }}
-IMEXD_EXPECT_FABRIC: {{ .Values.expectFabric | quote }}
-IMEXD_LOG_LEVEL: {{ .Values.logLevel }}
-IMEXD_TERMINATION_LOG: {{ .Values.terminationMessagePath | quote }}
 {{- range $key, $value := $config }}
 IMEXD_SET_{{ $key }}: {{ include "imexd.text" $value | quote }}
 {{- end }}
 {{- with .Values.channels }}
 IMEXD_CHANNELS: {{ join "," . | quote }}
 {{- end }}
-{{- with .Values.restart }}
-IMEXD_RESTART: {{ . }}
-{{- end }}
 {{- if .Values.labelNode }}
 IMEXD_LABEL_NODE: "true"
-{{- end }}
-{{- if include "imexd.historyHostPath" . }}
-IMEXD_HISTORY_FILE: /var/lib/imexd/history.json
 {{- end }}
 {{- if include "imexd.domainFromClaim" . }}
 COMPUTE_DOMAIN_UUID: {{ .Release.Name | quote }}  # the claim's own replaces it
 {{- end }}
+{{- if has $mode (list "hostRoot" "simulate") }}
+IMEXD_DRIVER_ROOT: /driver-root
+{{- end }}
+{{- end }}
+
+{{/* Every variable with a plain value, as a map. */}}
+{{- define "imexd.settings" -}}
+{{- include (.Values.observe | empty | ternary "imexd.runSettings" "imexd.observeSettings") . }}
+IMEXD_READY_WHEN: {{ .Values.readyWhen }}
+IMEXD_EXPECT_FABRIC: {{ .Values.expectFabric | quote }}
+IMEXD_LOG_LEVEL: {{ .Values.logLevel }}
+IMEXD_TERMINATION_LOG: {{ .Values.terminationMessagePath | quote }}
+{{- with .Values.restart }}
+IMEXD_RESTART: {{ . }}
+{{- end }}
+{{- if include "imexd.historyHostPath" . }}
+IMEXD_HISTORY_FILE: /var/lib/imexd/history.json
+{{- end }}
 {{- if include "imexd.http" . }}
 IMEXD_HTTP: "[$(POD_IP)]:{{ .Values.http.port }}"
 {{- end }}
-{{- if eq $mode "runtimeClass" }}
+{{- if eq (include "imexd.mode" .) "runtimeClass" }}
 NVIDIA_VISIBLE_DEVICES: all
 NVIDIA_DRIVER_CAPABILITIES: compute,utility
 {{- else }}
 NVIDIA_VISIBLE_DEVICES: void
-{{- end }}
-{{- if has $mode (list "hostRoot" "simulate") }}
-IMEXD_DRIVER_ROOT: /driver-root
 {{- end }}
 {{- end }}
 
@@ -100,7 +116,7 @@ securityContext: {{- include "imexd.securityContext" . | nindent 2 }}
 {{/* The supervisor names the files and the holder starts IMEX, so both need one view of them. */}}
 {{- define "imexd.container" -}}
 {{- $mode := include "imexd.mode" . }}
-{{- $held := not (include "imexd.oldImage" .) }}
+{{- $held := include "imexd.hasHolder" . }}
 {{- $stateDir := "/run/imexd" }}
 {{- include "imexd.runsImage" . }}
 env:
@@ -131,11 +147,17 @@ terminationMessagePath: {{ .Values.terminationMessagePath | quote }}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: state, mountPath: /run/imexd}
+  {{- if not .Values.observe }}
   - {name: imex-run, mountPath: /var/run/nvidia-imex}
+  {{- end }}
   {{- if and $held (not (contains `"mountPath":"/etc/hosts"` (toJson .Values.extraVolumeMounts))) }}
   - {name: state, mountPath: /etc/hosts, subPath: hosts}
   {{- end }}
-  {{- if eq $mode "hostRoot" }}
+  {{- if .Values.observe }}
+  - {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+  # ctl opens the nodes file at the path that the config names.
+  - {name: imex-config, mountPath: /etc/nvidia-imex, readOnly: true}
+  {{- else if eq $mode "hostRoot" }}
   - {name: driver-root, mountPath: /driver-root, readOnly: {{ not (or .Values.nvidia.hostManaged .Values.channels) }}, mountPropagation: HostToContainer}
   - {name: dev, mountPath: /dev}
   {{- else if .Values.simulate }}

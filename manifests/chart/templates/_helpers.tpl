@@ -50,6 +50,16 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ if regexMatch `^v?0\.1(\.|$)` (toString .Values.image.tag) }}yes{{ end }}
 {{- end }}
 
+{{- define "imexd.hasHolder" -}}
+{{ if not (or .Values.observe (include "imexd.oldImage" .)) }}yes{{ end }}
+{{- end }}
+
+{{/* An observer must never preempt a job. */}}
+{{- define "imexd.priorityClass" -}}
+{{- $class := .Values.priorityClassName | default "" }}
+{{- if not (and .Values.observe (hasPrefix "system-" $class)) }}{{ $class }}{{ end }}
+{{- end }}
+
 {{/* The value, if any, that rules out a privileged pod or brings NVIDIA's files in another way. */}}
 {{- define "imexd.againstHostRoot" -}}
 {{- $context := merge dict (.Values.securityContext | default dict) (.Values.podSecurityContext | default dict) }}
@@ -76,7 +86,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "imexd.historyHostPath" -}}
-{{ .Values.historyHostPath | default (eq (include "imexd.mode" .) "hostRoot" | ternary "/var/lib/imexd" "") }}
+{{ .Values.historyHostPath | default (and (eq (include "imexd.mode" .) "hostRoot") (not .Values.observe) | ternary "/var/lib/imexd" "") }}
 {{- end }}
 
 {{- define "imexd.nodeSelector" -}}

@@ -39,7 +39,9 @@ imex.tls: {{ eq (toString $env.IMEXD_SET_IMEX_ENABLE_AUTH_ENCRYPTION) "1" | tern
 {{/* One line for each way in which this upgrade can cost a job. */}}
 {{- define "imexd.disruptions" -}}
 {{- $old := include "imexd.installed" . | fromJson }}
-{{- if dig "status" "currentNumberScheduled" 0 $old }}
+{{- $hasPods := dig "status" "currentNumberScheduled" 0 $old }}
+{{- /* No job depends on an observer. */}}
+{{- if and $hasPods (not (has "observe" ((first $old.spec.template.spec.containers).command | default list))) }}
 {{- $new := include (print .Template.BasePath "/daemonset.yaml") . | fromYaml }}
 {{- $before := $old.spec.template.spec }}
 {{- $after := $new.spec.template.spec }}
@@ -47,6 +49,9 @@ imex.tls: {{ eq (toString $env.IMEXD_SET_IMEX_ENABLE_AUTH_ENCRYPTION) "1" | tern
 - A new name or namespace replaces the DaemonSet, which stops IMEX on every node.
 {{- else if ne $before.serviceAccountName $after.serviceAccountName }}
 - A new service account leaves the running pods without access to the API server.
+{{- end }}
+{{- if .Values.observe }}
+- observe takes the API server from the running pods, and a pod that is replaced starts no IMEX.
 {{- end }}
 {{- if eq $new.spec.updateStrategy.type "RollingUpdate" }}
 - RollingUpdate replaces every pod that differs from the new template, which restarts its IMEX.
@@ -71,7 +76,7 @@ imex.tls: {{ eq (toString $env.IMEXD_SET_IMEX_ENABLE_AUTH_ENCRYPTION) "1" | tern
 {{- end }}
 {{- $agreed := include "imexd.terms" $old.spec.template | fromYaml }}
 {{- range $name, $value := include "imexd.terms" $new.spec.template | fromYaml }}
-{{- if ne (toJson $value) (toJson (index $agreed $name)) }}
+{{- if and (not $.Values.observe) (ne (toJson $value) (toJson (index $agreed $name))) }}
 - {{ $name }} changes from {{ index $agreed $name | default "none" }} to {{ $value | default "none" }}, which splits a rack as soon as one of its pods is replaced.
 {{- end }}
 {{- end }}

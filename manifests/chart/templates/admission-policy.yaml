@@ -1,4 +1,4 @@
-{{- if .Values.admissionPolicy.enabled }}
+{{- if and .Values.admissionPolicy.enabled (not .Values.observe) }}
 {{- $name := printf "%s.%s" (include "imexd.fullname" .) (include "imexd.namespace" .) }}
 # RBAC can only grant `patch` on every pod of the namespace. This narrows it.
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,5 +1,5 @@
 {{- $mode := include "imexd.mode" . }}
-{{- $held := not (include "imexd.oldImage" .) }}
+{{- $held := include "imexd.hasHolder" . | empty | not }}
 {{- $nativeSidecars := semverCompare ">=1.29.0-0" .Capabilities.KubeVersion.Version }}
 {{- $claims := eq $mode "draClaim" | ternary (dict "claims" (list (dict "name" "imex"))) dict }}
 {{- $imexResources := merge dict $claims (.Values.resources | default dict) }}
@@ -32,17 +32,23 @@ spec:
   template:
     metadata:
       {{- $domain := dict "resource.nvidia.com/computeDomain" (.Values.domain | default .Release.Name) }}
-      {{- if include "imexd.domainFromClaim" . }}{{ $domain = dict }}{{ end }}
+      {{- if or .Values.observe (include "imexd.domainFromClaim" .) }}{{ $domain = dict }}{{ end }}
       {{- /* `kubectl set image` selects on this: in a pod without a holder it would end IMEX. */}}
       {{- $shape := $held | ternary (dict "imexd/holder" "true") dict }}
       labels: {{- merge $domain $shape (include "imexd.selector" . | fromYaml) .Values.podLabels .Values.labels | toYaml | nindent 8 }}
       annotations: {{- merge dict (.Values.podAnnotations | default dict) (dict "kubectl.kubernetes.io/default-container" "imexd") | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "imexd.serviceAccount" . }}
+      {{- if .Values.observe }}
+      automountServiceAccountToken: false
+      {{- end }}
+      {{- with include "imexd.priorityClass" . }}
+      priorityClassName: {{ . }}
+      {{- end }}
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
       securityContext: {{- mergeOverwrite (dict "seccompProfile" (dict "type" "RuntimeDefault")) .Values.podSecurityContext | toYaml | nindent 8 }}
-      {{- range $key := list "imagePullSecrets" "priorityClassName" "tolerations" "hostNetwork" "hostPID" "hostIPC" }}
+      {{- range $key := list "imagePullSecrets" "tolerations" "hostNetwork" "hostPID" "hostIPC" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
@@ -87,15 +93,17 @@ spec:
         {{- end }}
       containers:
         - name: imexd
-          command: [imexd, run]
+          command: [imexd, {{ .Values.observe | empty | ternary "run" "observe" }}]
           {{- with .Values.extraArgs }}
           args: {{- toYaml . | nindent 12 }}
           {{- end }}
           {{- include "imexd.container" . | nindent 10 }}
-          resources: {{- $held | ternary (merge dict $claims $ownResources) $imexResources | toYaml | nindent 12 }}
+          resources: {{- or $held .Values.observe | empty | not | ternary (merge dict $claims $ownResources) $imexResources | toYaml | nindent 12 }}
           ports:
+            {{- if not .Values.observe }}
             - {name: imex, containerPort: {{ .Values.imex.serverPort }}}
             - {name: imex-command, containerPort: {{ .Values.imex.commandPort }}}
+            {{- end }}
             {{- if include "imexd.http" . }}
             - {name: http, containerPort: {{ .Values.http.port }}}
             {{- end }}
@@ -103,7 +111,7 @@ spec:
           {{ $kind }}Probe:
             {{- if eq $.Values.probes.type "http" }}
             httpGet: {path: {{ $route }}, port: http}
-            {{- else if or (eq $kind "startup") (include "imexd.oldImage" $) }}
+            {{- else if or (eq $kind "startup") (not $held) }}
             exec: {command: [imexd, probe, {{ $kind }}]}
             {{- else }}
             # While `ready` is dated later than now, the holder vouches for it: no need for Python.
@@ -122,6 +130,12 @@ spec:
       volumes:
         - name: state
           emptyDir: {medium: Memory, sizeLimit: {{ .Values.stateVolume.sizeLimit }}}
+        {{- if .Values.observe }}
+        - name: driver-root
+          hostPath: {path: {{ quote .Values.nvidia.driverRoot }}, type: Directory}
+        - name: imex-config
+          hostPath: {path: /etc/nvidia-imex, type: Directory}
+        {{- else }}
         # IMEX waits for the importers that its persist.dat lists. A reboot ends their imports.
         - name: imex-run
           emptyDir: {medium: Memory}
@@ -133,6 +147,7 @@ spec:
         {{- else if .Values.simulate }}
         - name: driver-root
           emptyDir: {}
+        {{- end }}
         {{- end }}
         {{- with include "imexd.historyHostPath" . }}
         - name: imexd-history

@@ -1,7 +1,7 @@
 {{- /* GKE admits critical pods outside kube-system only where a quota names their class. */}}
 {{- $onGke := or (contains "gke" .Capabilities.KubeVersion.Version) (.Capabilities.APIVersions.Has "networking.gke.io/v1") }}
 {{- $wanted := kindIs "bool" .Values.priorityClassQuota | ternary .Values.priorityClassQuota $onGke }}
-{{- if and $wanted (hasPrefix "system-" (toString .Values.priorityClassName)) }}
+{{- if and $wanted (hasPrefix "system-" (include "imexd.priorityClass" .)) }}
 apiVersion: v1
 kind: ResourceQuota
 metadata:

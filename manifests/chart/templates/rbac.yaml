@@ -9,7 +9,7 @@ metadata:
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- end }}
-{{- if .Values.rbac.create }}
+{{- if and .Values.rbac.create (not .Values.observe) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

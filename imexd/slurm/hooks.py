@@ -20,14 +20,15 @@ from imexd.slurm.nodes_file import NodesFile
 from imexd.status import waiting
 from imexd.status.link_check import NOT_A_MEMBER, Verdict
 
-# A healthy node is not ready for these reasons while a peer is broken.
-_WAITS_FOR_PEERS = "imex-recovering", "imex-waiting", "too-few-links", "too-few-nodes"
-# These take two nodes, and neither can know that it is the broken one.
-_BETWEEN_NODES = "peer-", "links-unknown", "clique-split", "setting-differs"
+_NOT_OUR_FAULT = (
+    # A healthy node is not ready for these reasons while a peer is broken.
+    *("imex-recovering", "imex-waiting", "too-few-links", "too-few-nodes"),
+    # These take two nodes, and neither can know that it is the broken one.
+    *("peer-", "links-unknown", "clique-split", "setting-differs"),
+    "nodes-changed",  # a restart is under way
+)
 # In job scope, these are faults of the job's list of nodes. "unreadable" is from imexd 0.2.
 _BAD_LIST = "bad-nodes-file", "no-nodes-file", "unreadable"
-# With IMEXD_RESTART=when-idle, new nodes wait for idle GPUs. That is no fault beside other jobs.
-_GPUS_BUSY = "restart-waiting"
 _ASK_SLURM_EVERY = 10
 _BLIP = 15  # a node that was ready this recently is not drained; imexd may only be reloading
 _TIME_TO_STOP_JOB = 30
@@ -107,15 +108,14 @@ class Prolog:
         )
 
     def _own_fault(self, verdict: Verdict) -> Problem | None:
-        excused: tuple[str, ...] = (*_WAITS_FOR_PEERS, *_BETWEEN_NODES, "nodes-changed")
-        excused += _BAD_LIST if self._job_scope else ()
-        excused += () if self._job_scope and not self._job_scope.in_use else (_GPUS_BUSY,)
-        problem = verdict.problem
-        return (
-            None
-            if not problem or problem.nodes[1:] or problem.code.startswith(excused)
-            else problem
-        )
+        problem, scope = verdict.problem, self._job_scope
+        if not problem or problem.nodes[1:] or problem.code.startswith(_NOT_OUR_FAULT):
+            return None
+        if problem.code == "restart-waiting":
+            # IMEXD_RESTART=when-idle sees the GPUs in use. If Slurm has no job for that, some
+            # stray process would stop every job that is sent here.
+            return problem if scope and not scope.in_use else None
+        return None if scope and problem.code in _BAD_LIST else problem
 
     def _wait(self, look: Callable[[float], Verdict]) -> Verdict:
         asked_at, ready_at, while_ready = time.monotonic(), -math.inf, Verdict()

@@ -115,15 +115,6 @@ def test_the_service_must_be_masked_or_refuse_to_start(node):
     assert result() == "pass"
 
 
-def test_needrestart_needs_the_shipped_exemption(node):
-    put(node, "etc/needrestart/needrestart.conf", "# imexd")
-    assert results(rivals.needrestart(node.machine.kernel)) == {"needrestart": "warn"}
-
-    shipped = (MANIFESTS / "systemd/needrestart.conf").read_text()
-    put(node, "etc/needrestart/conf.d/imexd.conf", shipped)
-    assert results(rivals.needrestart(node.machine.kernel)) == {"needrestart": "pass"}
-
-
 def slurm_checks(node, nodes_file=None):
     return list(slurm.examine(node.machine.kernel, node.environment, nodes_file))
 

@@ -81,3 +81,20 @@ def test_a_killed_holder_leaves_no_ready_file_and_no_imex(pair):
     guest.run("systemctl restart imexd")
     linked(guest)
     assert guest.imex_pids() != [old]
+
+
+def test_with_the_drop_in_for_a_mask_a_vendors_hook_cannot_start_nvidias_service(pair):
+    guest = pair[0]
+    before = guest.imex_pids()
+    guest.run(
+        """install -D /root/current/manifests/systemd/no-manual-start.conf \\
+            /etc/systemd/system/nvidia-imex.service.d/imexd.conf
+        systemctl unmask nvidia-imex"""
+    )
+    for verb in ("start", "restart"):
+        assert not guest.succeeds(f"systemctl {verb} nvidia-imex")
+    assert "refuses to be started" in guest.run("imexd doctor")
+    assert guest.imex_pids() == before
+    limits, variables = (guest.run(f"cat /proc/{before[0]}/{x}") for x in ("limits", "environ"))
+    assert re.search("core file size +unlimited", limits)
+    assert "KRB5_CLIENT_KTNAME=/etc/krb5.keytab" in variables

@@ -42,10 +42,8 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Check]
     own_pid = int(probe.peek(str(settings.state_dir)).get("pid") or 0) or None
     machine, on_host = machine_root(settings.driver_root), not in_pod(environ)
     around = [other_imex := rivals.processes(machine, own_pid)]
-    if on_host:
-        around += [*rivals.service(machine), *rivals.needrestart(machine)]
-    elif settings.driver_root:
-        around += rivals.service(settings.driver_root)
+    if host := machine if on_host else settings.driver_root:
+        around += rivals.service(host)
     around += devices.examine(
         settings, running=bool(status) and not field(status, "observing", False)
     )

@@ -1,4 +1,4 @@
-"""Checks for what else would run or restart IMEX on this node: a process, or a service."""
+"""Checks for what else would run IMEX on this node: a process, or a service."""
 
 import contextlib
 import os
@@ -57,13 +57,3 @@ def service(host: Path) -> Iterator[Check]:
         detail = "a package upgrade or a Slurm hook can start it, which would stop imexd's IMEX"
         fix = f"when imexd takes over, run `systemctl mask --now {_UNIT}` on the host; "
         yield Check(_UNIT, WARN, detail, fix + "that ends the jobs that use its IMEX")
-
-
-def needrestart(machine: Path) -> Iterator[Check]:
-    if os.path.isdir(folder := machine / "etc/needrestart"):
-        if any("imexd" in line for line in lines_of(*folder.rglob("*.conf"))):
-            yield Check("needrestart", PASS, "leaves imexd alone")
-        else:
-            detail = "after an upgrade of a library it may restart imexd, which ends every job"
-            fix = "install imexd's package, or copy manifests/systemd/needrestart.conf to "
-            yield Check("needrestart", WARN, detail, f"{fix}{folder}/conf.d/imexd.conf")

@@ -134,3 +134,4 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  runbookUrl: ""  # where your copy of docs/monitoring.md is; each alert links to its row

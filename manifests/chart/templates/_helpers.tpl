@@ -107,6 +107,20 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- mergeOverwrite $affinity (dict "nodeAffinity" (dict $key (dict "nodeSelectorTerms" $terms))) | toYaml }}
 {{- end }}
 
+{{/* For a hook's Job. Tolerating everything, as the DaemonSet does, could put it on a dead node. */}}
+{{- define "imexd.jobPlacement" -}}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists}
+  {{- range .Values.tolerations }}{{ if .key }}
+  - {{ toJson . }}
+  {{- end }}{{ end }}
+affinity:
+  nodeAffinity:
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100  # the image may be built only for the GPU nodes' CPU
+        preference: {matchExpressions: [{key: nvidia.com/gpu.present, operator: Exists}]}
+{{- end }}
+
 {{- define "imexd.http" -}}
 {{ if or .Values.http.enabled .Values.podMonitor.enabled (eq .Values.probes.type "http") }}on{{ end }}
 {{- end }}

@@ -35,8 +35,7 @@ spec:
       serviceAccountName: {{ $name }}
       restartPolicy: Never
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      tolerations: {{ toJson .Values.tolerations }}
-      nodeSelector: {{ include "imexd.nodeSelector" . | fromYaml | toJson }}
+      {{- include "imexd.jobPlacement" . | nindent 6 }}
       containers:
         - name: unlabel
           image: {{ include "imexd.image" . | quote }}

@@ -13,7 +13,7 @@ from imexd.common.problem import ImexdError, Problem
 from imexd.common.records import Json
 from imexd.common.text import counted
 from imexd.host import defaults
-from imexd.status import current
+from imexd.status import current, nodes
 from imexd.status.model import DaemonStatus, PeerStatus, Status
 
 _INCIDENTS_SHOWN = 5
@@ -48,9 +48,14 @@ def _facts(status: Status) -> list[list[object]]:
         ["Clique", status["clique"]],
         ["Slot", slot if status["address"] else None],
         ["Daemon", _daemon_line(daemon)],
+        ["Usable", {True: "yes", False: "no", None: None}[status.get("usable")]],
         ["Restarts", restarts or "none"],
         ["Supervisor", f"version {own['version']}, pid {own['pid']}, replaced {replaced}"],
     ]
+    if status.get("observing"):
+        restarts = counted(status["incident_counts"].get("would-restart", 0), "time")
+        mode = f"only observing: something else runs IMEX; imexd would have restarted it {restarts}"
+        facts.insert(1, ["Mode", mode])
     if failure := daemon["last_failure"]:
         facts.insert(-1, ["Last failure", failure["cause"]])
     return facts
@@ -61,6 +66,33 @@ def _peer_row(peer: PeerStatus) -> list[object]:
     word = f" ({peer['link_word']})" if tone == "bad" and peer["link_word"] else ""
     link = screen.paint(peer["link"], tone) + word
     return [peer["slot"], peer["node"], peer["address"], link, peer["version"]]
+
+
+def _verdict_lines(status: Status) -> list[str]:
+    """The phase, then what blocks a job, then the other warnings."""
+    state = screen.good_or_bad(status["phase"], status["ready"])
+    state += " (only observing)" if status.get("observing") else ""
+    lines = [f"{state}: {Problem(**status['reason'])}"]
+    blocking = {problem.code for problem in nodes.from_status(status).problems if problem.blocks}
+    for each in sorted(status["warnings"], key=lambda each: each["code"] not in blocking):
+        subject, tone = ("Blocks jobs: ", "bad") if each["code"] in blocking else ("", "warn")
+        lines.append(screen.problem_lines(each, subject, tone))
+    return lines
+
+
+def show(status: Status, *, as_json: bool) -> int:
+    """Print a status of this or an earlier release. Returns the exit status."""
+    if as_json:
+        screen.print_json(status)
+        return 0 if status["ready"] else 1
+    print(*_verdict_lines(status), "", screen.table(_facts(status)), sep="\n")
+    if peers := status["peers"]:
+        headers = ["SLOT", "NODE", "ADDRESS", "LINK", "VERSION"]
+        print("\n" + screen.table(list(map(_peer_row, peers)), headers))
+    if incidents := status["incidents"][-_INCIDENTS_SHOWN:]:
+        headers = ["LATEST INCIDENTS", "LASTED", "CODE", "CAUSE"]
+        print("\n" + screen.table(list(map(screen.incident_row, incidents)), headers, framed=False))
+    return 0 if status["ready"] else 1
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -77,17 +109,4 @@ def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
         else:
             print(f"{screen.paint('not-running', 'bad')}: {status}")
         return 1
-    if options.json:
-        screen.print_json(status)
-        return 0 if status["ready"] else 1
-    print(f"{screen.good_or_bad(status['phase'], status['ready'])}: {Problem(**status['reason'])}")
-    for warning in status["warnings"]:
-        print(screen.problem_lines(warning, tone="warn"))
-    print("\n" + screen.table(_facts(status)))
-    if peers := status["peers"]:
-        headers = ["SLOT", "NODE", "ADDRESS", "LINK", "VERSION"]
-        print("\n" + screen.table(list(map(_peer_row, peers)), headers))
-    if incidents := status["incidents"][-_INCIDENTS_SHOWN:]:
-        headers = ["LATEST INCIDENTS", "LASTED", "CODE", "CAUSE"]
-        print("\n" + screen.table(list(map(screen.incident_row, incidents)), headers, framed=False))
-    return 0 if status["ready"] else 1
+    return show(status, as_json=options.json)

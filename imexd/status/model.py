@@ -117,7 +117,7 @@ class Status(TypedDict):
 
 class Verdicts(NamedTuple):
     status: Status
-    passing: tuple[str, ...]  # the kinds of probe
+    passing: tuple[str, ...]  # the kinds of probe that pass with it
 
 
 def summary(status: Status) -> str:

@@ -8,8 +8,8 @@ from imexd.common.settings import MAX_SLOTS
 from imexd.status import digest
 from imexd.status.model import Status
 
-# `imexd domain` meets an outage itself, and works the rest out for the whole clique.
-_SEEN_FROM_OUTSIDE = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
+# Warnings that `imexd domain` finds by itself: an API outage, and faults of other nodes.
+_NOT_PUBLISHED = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
 # The key of the incidents. A change of it alone is not written until another key changes too.
 HISTORY = PASSENGER = "history"
 
@@ -35,7 +35,7 @@ def from_status(status: Status, domain_name: str = "") -> Json:
         "warnings": [
             warning
             for warning in status["warnings"]
-            if not warning["code"].startswith(_SEEN_FROM_OUTSIDE)
+            if not warning["code"].startswith(_NOT_PUBLISHED)
         ],
         "daemon": daemon["state"],
         "version": daemon["version"],

@@ -6,7 +6,9 @@ import re
 import shlex
 import signal
 
+from imexd.kube.api import path_of
 from imexd.report.domain import read_pod, survey
+from tests.support.cluster import Cluster
 from tests.support.nodes import is_linked
 from tests.support.rack import DOMAIN_LABEL, OTHER_CLIQUE, RBAC
 from tests.support.waiting import until
@@ -97,3 +99,52 @@ def test_on_bare_metal_it_shows_the_rack_as_this_node_sees_it(fleet):
     assert (exit_status, ("peer-down", lost.address) in faults(said["incidents"])) == (1, True)
     row = next(node for node in said["cliques"][0]["nodes"] if node["node"] == two.address)
     assert row["links"] == {"0": "connected", "2": "down"}
+
+
+def test_with_no_supervisor_on_bare_metal_it_points_to_observe(node):
+    for command in ("status", "domain"):
+        done = node.command(command)
+        said = done.stdout + done.stderr
+        assert (done.returncode, "imexd observe" in said, "Kubernetes" in said) == (1, True, False)
+
+
+def test_it_shows_why_pods_are_refused_which_nodes_lack_one_and_an_expired_login(node, tmp_path):
+    (tmp_path / "own").mkdir()
+    with Cluster(tmp_path / "own") as cluster:
+        cluster.start_controllers()
+        namespace = cluster.new_namespace()
+        enforce = "pod-security.kubernetes.io/enforce"
+        cluster.run("kubectl", "label", "namespace", namespace, f"{enforce}=baseline")
+        for name, labels in (("gpu", {"gpu": "yes"}), ("cpu", {})):
+            cluster.call("POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": labels}})
+        cluster.run("kubectl", "taint", "nodes", "--all", "node.kubernetes.io/not-ready-")
+        cluster.run("kubectl", "-n", namespace, "create", "serviceaccount", "imexd")
+        spec = {"containers": [{"name": "imexd", "image": "imexd"}], "hostNetwork": True}
+        spec |= {"nodeSelector": {"gpu": "yes"}, "serviceAccountName": "imexd"}
+        labels = {DOMAIN_LABEL: "x"}
+        template = {"metadata": {"labels": labels}, "spec": spec}
+        body = {"metadata": {"name": "imexd"}}
+        body["spec"] = {"selector": {"matchLabels": labels}, "template": template}
+        cluster.call("POST", path_of("daemonsets", namespace), body)
+
+        def domain(kubeconfig=cluster.kubeconfig):
+            return node.command("domain", "--kubeconfig", str(kubeconfig))
+
+        until(lambda: 'violates PodSecurity "baseline' in domain().stdout)
+        assert "--namespace" not in domain().stdout
+
+        cluster.stop("kube-controller-manager")
+        cluster.run(*shlex.split(re.search("`(kubectl label .*?)`", domain().stdout)[1]))
+        cluster.call(
+            "POST",
+            path_of("pods", namespace),
+            {"metadata": {"name": "p", "labels": labels}, "spec": spec | {"nodeName": "gpu"}},
+        )
+        cluster.run("kubectl", "label", "node", "cpu", "gpu=yes")
+        assert "cpu: absent: the Node should have a pod" in domain().stdout
+        cluster.run("kubectl", "label", "node", "cpu", "imexd/maintenance=true")
+        assert "cpu: absent" not in domain().stdout
+
+        cluster.write_kubeconfig(tmp_path / "expired", {"token": "expired"})
+        refused = domain(tmp_path / "expired").stderr
+        assert ("401" in refused, "log in" in refused, "verb" in refused) == (True, True, False)

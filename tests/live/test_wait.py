@@ -16,6 +16,7 @@ from imexd.sim.node import IMEXD
 from imexd.status import waiting
 from tests.support.cluster import free_port
 from tests.support.nodes import start_ready
+from tests.support.rack import OTHER_CLIQUE
 from tests.support.waiting import PATIENCE, log_of, until
 
 
@@ -111,3 +112,62 @@ def test_in_a_pod_a_peer_goes_by_its_node_its_address_and_its_slot_name(rack):
     (line,) = until(lambda: [line for line, address in node.lines if address == peer.address])
 
     assert wait(node, "--nodes", f"{node.name},{peer.name},{peer.address},{line}") == {}
+
+
+def test_what_would_fail_a_job_fails_wait_and_domain_on_bare_metal(fleet):
+    first, second, third, fourth = nodes = fleet.with_given_file(4, retry=0.2)
+    port = free_port()
+    for node in nodes:
+        node.start(IMEXD_HTTP=f"{node.address}:{port}", IMEXD_FABRIC_INTERVAL="2")
+
+    def is_told(expected):
+        until(lambda: wait(first, timeout=0) == expected)
+        done = first.command("domain", "--json", "--nodes", ",".join(n.address for n in nodes))
+        found = json.loads(done.stdout)
+        blocking = {each["code"] for each in found["problems"] if each["blocks"]}
+        assert (done.returncode, blocking) == (bool(expected), set(expected.values()))
+        return found
+
+    assert is_told({})["unchecked"] == []
+
+    first.machine.set(smi="low-bandwidth", channels="")
+    for code in ("[fabric-degraded]", "[channel-missing]"):
+        until(lambda code=code: code in first.command("wait", "--timeout=0").stdout)
+    first.machine.set(smi="degraded")
+    is_told({"": "fabric-degraded"})
+    assert "Blocks jobs: " in first.command("status").stdout
+    assert (first.status["ready"], first.status["usable"]) == (True, False)
+
+    first.machine.set(smi="fabric")
+    third.machine.set(smi="lost")
+    is_told({third.address: "fabric-failed"})
+    assert wait(first, "--nodes", second.address) == {}
+
+    third.machine.set(smi="fabric")
+    second.machine.set(blocked=fourth.address)
+    fourth.machine.set(blocked=second.address)
+    is_told({second.address: "peer-unreachable", fourth.address: "peer-unreachable"})
+    assert first.command("domain").stdout.startswith("3 of 4 nodes can run a job")
+
+
+def test_nodes_of_two_racks_fail_if_they_can_be_asked_and_are_unchecked_if_not(fleet):
+    node, stranger, mute = nodes = fleet.with_given_file(3, retry=0.2)
+    stranger.machine.set(clique=OTHER_CLIQUE)
+    port = free_port()
+    for each in nodes:
+        each.start(IMEXD_HTTP="off" if each is mute else f"{each.address}:{port}")
+
+    until(lambda: wait(node, timeout=0) == {stranger.address: "clique-split"})
+    assert "[clique-split]" in node.command("domain").stdout
+    passed = node.command("wait", f"--timeout={PATIENCE}", "--nodes", mute.address).stdout
+    assert f"warning: {mute.address}: [unchecked] clique, GPUs and channel" in passed
+
+
+def test_a_replaced_nodes_file_stops_a_caller_over_http_at_once(fleet):
+    (node,), port = fleet.with_given_file(), free_port()
+    start_ready(node, IMEXD_HTTP=f"{node.address}:{port}")
+    ask = waiting.remote(node.address, port, "", tls=False)
+    until(lambda: waiting.look(ask, [node.name], time.monotonic()).passed)
+
+    node.nodes_file.write_text(f"{node.address}\n{fleet.new_address()}\n")
+    assert not waiting.look(ask, [node.name], time.monotonic()).passed

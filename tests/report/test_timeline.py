@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from imexd.common.problem import Problem
 from imexd.common.records import compact
 from imexd.nvidia.imex.links import Link, fault
-from imexd.report.domain.timeline import merge
+from imexd.report.domain.pods import PlacedNode
+from imexd.report.domain.timeline import merge, of_nodes
 from imexd.status import digest
 from imexd.supervisor.policy.incidents import Incidents
 
@@ -62,7 +63,7 @@ def test_nodes_that_lose_power_together_are_one_line_and_a_later_loss_another():
     rack.suffer(NAMES[1:], [digest.absence("n00")], 5000)
 
     assert rack.lines() == [("peer-unreachable", "n00", "n01", 16), ("peer-absent", "n00", 17)]
-    assert rack.found[1]["cause"] == "n00 has no pod in this clique"
+    assert rack.found[1]["cause"] == "the pod on n00 was deleted or ended, and IMEX with it"
 
 
 def test_a_pod_that_stays_away_goes_on_whatever_came_just_before_or_one_witness_says():
@@ -138,3 +139,31 @@ def test_incidents_that_0_2_stored_without_their_nodes_still_show():
 def test_the_rows_that_0_2_publishes_name_their_nodes():
     (incident,) = digest.unpack({"rows": [[1000, 9, 1, "peer-down", "a, b, c and 5 more"]]})
     assert incident["nodes"] == ["a", "b", "c"]
+
+
+def timeline(rack, job=()):
+    nodes = [PlacedNode(name, incidents=kept.entries) for name, kept in rack.nodes.items()]
+    return [(each["code"], each["ends_jobs"]) for each in of_nodes(nodes, 0, job)["incidents"]]
+
+
+def test_a_killed_imex_comes_before_the_import_errors_that_were_logged_first():
+    rack = Rack()
+    rack.nodes["n02"].note(Problem("import-failed", "an earlier job"), 500)
+    rack.nodes["n01"].note(Problem("import-failed", "IMEX logged it"), 999)
+    rack.suffer(["n00"], [CRASH], 1000, 1002)
+    assert timeline(rack) == [
+        ("import-failed", False),
+        ("imex-exited", True),
+        ("import-failed", False),
+    ]
+
+
+def test_a_jobs_timeline_has_what_anybody_saw_of_its_nodes_and_nothing_else():
+    rack = Rack()
+    rack.suffer(["n09"], [CRASH], 1000, 1002)
+    rack.suffer(["n08", "n09"], [digest.absence("n01")], 2000, 2001)
+    for one, other in (("n00", "n05"), ("n05", "n00")):
+        rack.suffer([one], [fault(Link.UNREACHABLE, [other])], 3000, 3100)
+
+    assert timeline(rack, ["n00", "n01"]) == [("peer-absent", True)]
+    assert timeline(rack, ["n00", "n05"]) == [("peer-unreachable", None)]

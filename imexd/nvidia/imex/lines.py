@@ -2,7 +2,7 @@
 
 import re
 
-# "Attempting connection", which every unused slot causes for ever, is no change.
+# Not "Attempting connection", which IMEX logs without end for every unused slot.
 _LINK_CHANGE = re.compile(
     "connection (established|lost)|lost connection|disconnect event|notification of shutdown",
     re.IGNORECASE,

@@ -16,9 +16,11 @@ from imexd.peers.model import Member, Roster
 
 TIMEOUT = 10
 OUTPUT_LIMIT = 128 * 2**20  # the matrix of 1024 nodes
-# Tiny values cost far more than their bytes. A cell of the matrix is one object with three commas.
+# Output of many tiny JSON values takes far more memory than its size, so values are limited too.
+# A cell of the matrix is one object with three commas.
 _MOST_CELLS = (MAX_SLOTS + 4) ** 2
-# The text matrix has !V!, !M! and !A!. Their words in JSON are unknown, so these are wide.
+# The text matrix shows these faults as !V!, !M! and !A!. NVIDIA does not document their words in
+# JSON, so any likely word matches.
 _VERSION_WORD, _MAP_WORD = re.compile("VERSION|!V!"), re.compile("MAP|!M!")
 _AUTHENTICATION_WORD = re.compile("AUTH|TLS|SSL|CERT|GSS|!A!")
 
@@ -69,7 +71,7 @@ def parse(output: bytes, own_id: int) -> LinkReadings:
     cells: dict[tuple[str, str], tuple[str, str]] = {}
 
     def share_cells(found: Json) -> object:
-        # The matrix has n*n cells but few different ones.
+        # To save memory, equal cells become one tuple: there are n*n, but few different ones.
         if "connections" in found or "host" not in found or "version" in found:
             return found
         cell = field(found, "host", ""), field(found, "status", "")
@@ -115,12 +117,13 @@ def classify(peer: Member, seen: LinkReading | None, own_version: str, own_diges
         return Link.UNKNOWN
     serving = peer.serving or seen.state == READY
     if seen.word == "CONNECTED":
-        # A frozen daemon's sockets stay open. A blocked command port alone is no fault.
+        # A frozen IMEX still shows as connected. So the link is down if the peer says itself that
+        # it is not serving; that ctl cannot ask it may be only a blocked command port.
         return Link.DOWN if peer.serving is False and not serving else Link.CONNECTED
     word = seen.word.upper()
     if _AUTHENTICATION_WORD.search(word):
         return Link.AUTHENTICATION
-    # ctl's version is the fresher, but may lack the part in which the two differ.
+    # Prefer ctl's version, which is newer, unless it is only a short form of the peer's own.
     theirs = peer.version if version.refines(peer.version, seen.version) else seen.version
     if _VERSION_WORD.search(word) or not version.same(theirs, own_version):
         return Link.VERSION

@@ -1,5 +1,6 @@
 """What should be in a clique and is not: nodes without a pod, and nodes that went astray."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from imexd.common.settings import MAX_SLOTS
 from imexd.common.text import counted, listed
 from imexd.peers.model import CLIQUE_LABEL, IPS
 from imexd.peers.pods import objects
+from imexd.report.domain.machines import MAINTENANCE_LABEL, Machine
 from imexd.report.domain.pods import Place, PlacedNode
 from imexd.status.model import Phase
 from imexd.status.nodes import texts
@@ -23,7 +25,7 @@ class KeptSlot(NamedTuple):
     """A slot that is kept for a node, whether it has a pod or not."""
 
     place: Place
-    slot: int
+    slot: int | None  # None for a node that has never had one
     node: str
 
 
@@ -48,11 +50,36 @@ def without_pod(cliques: Cliques, leases: list[KeptSlot] | None) -> list[KeptSlo
     absent = {
         (kept.place, kept.node): kept
         for kept in leases
-        if kept.node and 0 <= kept.slot < MAX_SLOTS and (kept.place, kept.node) not in present
+        if kept.node and kept.slot in range(MAX_SLOTS) and (kept.place, kept.node) not in present
         # A clique that all its nodes have left for another misses nobody.
         if kept.place in cliques or (kept.place.namespace, kept.node) not in anywhere
     }
     return sorted(absent.values())
+
+
+def common_prefix(names: list[str]) -> str:
+    return os.path.commonprefix(names)  # noqa: RUF071 (these are no paths)
+
+
+def never_joined(
+    cliques: Cliques, kept: list[KeptSlot], machines: Mapping[str, Machine]
+) -> list[KeptSlot]:
+    """The Nodes that should have a pod, and have neither one nor a slot."""
+    known = {node.name for members in cliques.values() for node in members}
+    known |= {each.node for each in kept}
+    stems = {
+        place: common_prefix([node.name for node in members]).rstrip("0123456789")
+        for place, members in cliques.items()
+    }
+    found = []
+    for name, machine in sorted(machines.items()):
+        if name not in known and (home := machine.belongs_in):
+            # A tray whose GPUs never came up has no clique label, but is named like its rack.
+            alike = [
+                at for at, stem in stems.items() if at[:2] == home[:2] and name.startswith(stem)
+            ]
+            found.append(KeptSlot(home if home.clique or len(alike) != 1 else alike[0], None, name))
+    return found
 
 
 def judge(cliques: Cliques, absent: list[KeptSlot]) -> Iterator[tuple[Place, Problem]]:
@@ -60,14 +87,20 @@ def judge(cliques: Cliques, absent: list[KeptSlot]) -> Iterator[tuple[Place, Pro
     for members in cliques.values():
         for node in members:
             by_name[node.place.namespace, node.name].append(node)
-    gone, moved = defaultdict(list), defaultdict(list)
+    gone, moved, unseen = defaultdict(list), defaultdict(list), defaultdict(list)
     for kept in absent:
         pods = by_name[kept.place.namespace, kept.node]
         now = max(pods, key=lambda each: each.place.domain == kept.place.domain, default=None)
-        if not now:
+        if kept.slot is None:
+            unseen[kept.place].append(kept.node)
+        elif not now:
             gone[kept.place].append(kept)
         elif now.place.clique or now.phase == Phase.NO_FABRIC:  # or else it says why it waits
             moved[kept.place, now.place].append(kept)
+    for home, names in unseen.items():
+        fix = "see `kubectl describe` of the DaemonSet and the Node; if it is in repair, label it "
+        cause = "absent: the Node should have a pod, and has none"
+        yield home, Problem("node-absent", cause, f"{fix}{MAINTENANCE_LABEL}=true", tuple(names))
     for home, left in gone.items():
         cause = f"absent: a slot is kept in clique {home.clique}, but there is no pod"
         fix = "check the Node, its labels and the DaemonSet. If it is gone for good, "

@@ -32,6 +32,9 @@ class Place(NamedTuple):
     domain: str = ""
     clique: str = ""
 
+    def as_json(self) -> Json:
+        return {**self._asdict(), "clique": self.clique or None}
+
 
 @dataclass
 class PlacedNode(NodeState):
@@ -40,6 +43,7 @@ class PlacedNode(NodeState):
     place: Place = field(default_factory=Place)
     pod: objects.Pod = field(default_factory=lambda: objects.Pod("", "", "", "", 0))
     owner: str = ""  # the UID of the pod's DaemonSet
+    node_selector: Json = field(default_factory=dict)
     report: Json = field(default_factory=dict)  # empty if it is not to be believed
     incidents_since: int = 0  # earlier ones did not fit into the annotation
 
@@ -63,6 +67,7 @@ def read_pod(resource: Json, domain_label: str) -> PlacedNode:
         node.slot = pod.claim.slot if pod.claim else nodes.slot_of(report)
     owners = records.field(resource, "metadata.ownerReferences", [])
     node.owner = " ".join(records.field(each, "uid", "") for each in owners)
+    node.node_selector = records.field(resource, "spec.nodeSelector", {})
     history = records.field(report, published.HISTORY, {})
     node.incidents = digest.unpack(history)
     node.incidents_since = records.field(history, "whole_since", 0)

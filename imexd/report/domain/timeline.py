@@ -1,19 +1,39 @@
 """The incidents of many nodes as one timeline, with one line for what they all saw."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from imexd.common.records import Json
 from imexd.common.text import listed
+from imexd.report.domain.pods import Place, PlacedNode
 from imexd.status import digest
 from imexd.status.model import Incident
+from imexd.status.nodes import by_name, spelling
 
 # Peers notice a fault at their next reading, and their clocks differ.
 _SAME_WITHIN = 45
 # Faults with which IMEX goes on serving, and so explain no lost link.
-_HARMLESS = ("import-failed", "config-", "fabric-", "smi-", "gpu-", "tls-", "links-unknown")
+_HARMLESS: tuple[str, ...] = (
+    "import-failed",
+    "config-",
+    "fabric-",
+    "smi-",
+    "gpu-",
+    "tls-",
+    "links-unknown",
+)
+_HARMLESS += ("channel-", "restart-waiting", "would-restart")
 _LEAST_TELLING = ("peer-down", "peer-unreachable")
+_CAUSES = digest.PEER_CAUSES | {
+    "peer-absent": "the pod on {} was deleted or ended, and IMEX with it"
+}
+# When IMEX stops, the kernel disables the jobs that share memory through it. So does a lost GPU.
+_ENDS_JOBS = {"imex-exited", "imex-hung", "imex-lost", "shutdown", "peer-absent", "fabric-failed"}
+_ENDS_JOBS |= {"nodes-changed", "slot-lost", "clique-changed", "recovery-skipped", "fabric-lost"}
+# A job may outlast a lost link. But a node that lost power, or its IMEX, looks the same.
+_MAY_END_JOBS = {"cut-off", "imex-silent", "gpu-recovery", "fabric-degraded", *digest.PEER_CAUSES}
 
 
 @dataclass
@@ -49,6 +69,45 @@ class _Line:
             self.ends += other.ends
         elif self.code in _LEAST_TELLING and other.code != "peer-down":
             self.code, self.cause, self.ends = other.code, other.cause, other.ends
+
+
+def of_nodes(nodes: Sequence[PlacedNode], since: float, job: Sequence[str] = ()) -> Json:
+    """The timeline of these nodes, or what of it concerns the nodes of `job`."""
+    known, by_clique = by_name(nodes, {}), defaultdict[Place, list[tuple[str, Incident]]](list)
+    for node in nodes:
+        for each in node.incidents:
+            # On bare metal, peers call a node by its line in the nodes file.
+            peers = [known[s][0].name if (s := spelling(n)) in known else n for n in each["nodes"]]
+            by_clique[node.place].append((node.name, {**each, "nodes": peers}))
+    lines = [
+        place.as_json() | line
+        for place, incidents in by_clique.items()
+        for line in merge(incidents, since)
+        if not job or _concerns(line, job)
+    ]
+    cut = [
+        n.name for n in nodes if n.incidents_since > max(since, 0) and n.name in (job or [n.name])
+    ]
+    return {"incidents": _causes_first(lines), "incidents_cut_short": sorted(cut)}
+
+
+def _concerns(line: Json, job: Sequence[str]) -> bool:
+    is_one_link = line["code"] in _CAUSES and not line["seen_by"]
+    return (all if is_one_link else any)(name in job for name in line["nodes"])
+
+
+def _causes_first(lines: list[Json]) -> list[Json]:
+    """By time, but importers often log their errors before the cause of them is noticed."""
+    errors = [line for line in lines if line["code"] == "import-failed"]
+
+    def order(line: Json) -> tuple[float, bool, float]:
+        times = [line["at"]]
+        if line["ends_jobs"] is not False:
+            near = (each["at"] for each in errors if each["clique"] == line["clique"])
+            times += [at for at in near if at >= line["at"] - _SAME_WITHIN]
+        return min(times), line["ends_jobs"] is False, line["at"]
+
+    return sorted(lines, key=order)
 
 
 def merge(incidents: Iterable[tuple[str, Incident]], since: float) -> list[Json]:
@@ -112,6 +171,7 @@ def _joins_its_cause(line: _Line, own: list[_Line]) -> bool:
     cause = next((each for each in causes if not each.code.startswith(_HARMLESS)), None)
     if cause and line.code in _LEAST_TELLING:
         cause.seen_by |= line.seen_by
+        cause.at = min(cause.at, line.at)  # a node may learn of it only when it is back
         return True
     return False
 
@@ -137,8 +197,9 @@ def _describe(line: _Line) -> Json:
         "at": line.at,
         "ended_at": line.until if line.until < math.inf else None,
         "code": line.code,
-        "cause": line.cause or digest.PEER_CAUSES.get(line.code, "").format(listed(nodes)),
+        "cause": line.cause or _CAUSES.get(line.code, "").format(listed(nodes)),
         "count": line.count,
         "nodes": nodes,
         "seen_by": sorted(line.seen_by - line.nodes),
+        "ends_jobs": line.code in _ENDS_JOBS or (None if line.code in _MAY_END_JOBS else False),
     }

@@ -25,6 +25,11 @@ class ApiError(ImexdError):
         self.status = status  # 0: no answer
         self.retry_after = retry_after
 
+    @property
+    def is_conflict(self) -> bool:
+        """Somebody else has changed or deleted the object first."""
+        return self.status in (404, 409)
+
 
 def path_of(resource: str, namespace: str = "", name: str = "") -> str:
     root = {

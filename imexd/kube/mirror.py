@@ -58,7 +58,7 @@ class Mirror(Generic[T]):
         changed: Callable[[], None],
         not_older_than: int = 0,
     ) -> None:
-        self.listed = 0  # how often
+        self.listed = False
         self.problem: Problem | None = None
         self._api, self._runtime, self._path, self._selector = api, runtime, path, selector
         self._parse, self._changed = parse, changed
@@ -87,18 +87,29 @@ class Mirror(Generic[T]):
             if version_of(resource) > self._position:
                 self._put(resource)
 
-    def refresh(self, name: str) -> None:
-        """Read one object directly, for when the copy has proved stale."""
+    def write(self, method: str, name: str, body: Json | list[Json], subresource: str = "") -> Json:
+        """Write one object. After a conflict it is read again, so the caller can plan anew."""
+        path = self._path if method == "POST" else f"{self._path}/{name}{subresource}"
         try:
-            resource = self._api.request("GET", f"{self._path}/{name}")
+            resource = self._api.request(method, path, body)
         except ApiError as error:
-            if error.status != 404:
-                raise
-            with self._lock:
-                self._items.pop(name, None)
-        else:
-            with self._lock:
-                self._put(resource)
+            if error.status == 422 and isinstance(body, list):  # a JSON patch's test failed
+                error.status = 409
+            if error.is_conflict:
+                self.refresh(name)
+            raise
+        self.store(resource)
+        return resource
+
+    def refresh(self, name: str) -> None:
+        # A list, since a 404 for a get can also come from a proxy or a server that is starting.
+        version, resources = self._fetch(named(name))
+        with self._lock:
+            if name in self._items and self._items[name][0] <= version:
+                del self._items[name]
+            for resource in resources:
+                if field(resource, "metadata.name", "") == name:
+                    self._put(resource)
 
     def stop(self) -> None:
         self._worker.stop(0)
@@ -130,21 +141,26 @@ class Mirror(Generic[T]):
             self._failed(error)
         return 0
 
-    def _list(self) -> None:
-        with self._lock:
-            self._written, floor = [], self._newest_seen
-        query = {**self._selector, **({} if floor is None else from_cache(floor))}
+    def _fetch(self, query: Mapping[str, str]) -> tuple[int, list[Json]]:
         answer = self._api.request("GET", self._path, query=query)
         if not version_of(answer) or "items" not in answer:  # it must not pass for an empty list
             cause = f"the answer to a list of {self._path} is not a list"
             raise ApiError(0, "api-error", cause, "check any proxy in front of the API server")
+        return version_of(answer), field(answer, "items", [])
+
+    def _list(self) -> None:
+        with self._lock:
+            self._written, floor = [], self._newest_seen
+        version, resources = self._fetch(
+            {**self._selector, **({} if floor is None else from_cache(floor))}
+        )
         with self._lock:
             self._items, self._must_list = {}, False
-            self._position = self._newest_seen = version_of(answer)
-            newer = [each for each in self._written if version_of(each) > self._position]
-            for resource in (*field(answer, "items", []), *newer):
+            self._position = self._newest_seen = version
+            newer = [each for each in self._written if version_of(each) > version]
+            for resource in (*resources, *newer):
                 self._put(resource)
-        self.listed, self._doubted, self.listed_at = self.listed + 1, False, self._runtime.now()
+        self.listed_at, self.listed, self._doubted = self._runtime.now(), True, False
         self._changed()
 
     def _open_watch(self) -> None:

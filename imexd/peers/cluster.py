@@ -1,4 +1,4 @@
-"""The peer source for both kinds of membership in a cluster. One thread makes all its writes."""
+"""The peer source in Kubernetes. Its thread asks a Membership for a step, and carries it out."""
 
 import contextlib
 import dataclasses
@@ -10,24 +10,14 @@ from imexd.common.problem import ImexdError, Problem
 from imexd.common.runtime import Backoff, Runtime
 from imexd.common.settings import USUAL_SLOTS, Settings
 from imexd.kube.api import Api, ApiError
-from imexd.peers.membership import Membership, Step
+from imexd.peers.membership import Context, Membership, Step
 from imexd.peers.model import IPS, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.saved import Saved, pod_identity
 
-# After a conflict the watch normally brings the winning write within this time, at no cost.
-_CATCH_UP_AFTER = 1.0
-# A larger clique has both more changes and more work for each. Taking them in batches keeps a
-# node's cost from growing with the square of its size.
+# A larger clique has more changes, and more work for each. Taking them in batches keeps a node's
+# cost from growing with the square of its size.
 _REST_PER_MEMBER = 0.002
-
-
-def _place(roster: Roster | None) -> object:
-    return roster and (roster.clique, roster.nodes, roster.me.slot, roster.since)
-
-
-def _has_lost(view: View) -> bool:
-    return bool(view.outvoted or (view.roster and view.rival and view.rival.outranks(view.roster)))
 
 
 class ClusterPeers:
@@ -41,36 +31,32 @@ class ClusterPeers:
         adopted: Roster | None,
         changed: Callable[[View], None],
     ) -> None:
-        self.view = View(adopted)
-        self._settings, self._saved, self._changed = settings, saved, changed
-        self._api, self._pod, self._runtime = api, pod, runtime
-        self._worker = runtime.worker(
-            "following the peers", self._pass, self._crashed, self._farewell
-        )
-        self._candidate: Candidate | None = None
+        self._settings, self._runtime, self._changed = settings, runtime, changed
+        self._worker = runtime.worker("following the peers", self._pass, self._crashed, self._leave)
+        self._context = Context(api, settings, pod, runtime, self._worker.wake)
+        self._saved, self._kept = saved, adopted
+        self._serving: bool | None = None
+        self._wanted: Candidate | None = None
         self._joined: Candidate | None = None
         self._membership: Membership | None = None
-        self._last_known = View()
-        self._kept = adopted
-        self._last_list = 0.0
+        self.view = self._last_seen = View(adopted)  # `view` adds any trouble with the API server
+        self._last_list: float | None = None
         self._listed_while_kept: float | None = None
-        self._serving: bool | None = None
         self._failure: Problem | None = None
-        self._backoff = Backoff(runtime.random)
-        self._look_at = self._write_at = 0.0
-        self._conflict: tuple[float, object] | None = None  # when, and what we saw then
-        # If something keeps undoing our writes, do not let the two of us flood the server.
-        self._write_budget = TokenBucket(burst=40, per_second=1)
+        self._look_at = self._request_at = 0.0
+        self._after_failure = Backoff(runtime.random)
+        self._after_conflict = Backoff(runtime.random, first=0.04, most=2)
+        # If something keeps undoing our writes, the two of us must not flood the server.
+        self._budget = TokenBucket(burst=40, per_second=1)
+        self._worker.start()  # it loads the credentials while nvidia-smi runs
 
     def prepare(self, *, has_fabric: bool) -> None:
-        if has_fabric:
-            self._worker.start()
-        elif self._settings.peers != "pods" and not self._candidate and not self.view.roster:
-            self.join(Candidate("", None, None))  # NVIDIA's controller waits to hear of it
+        if not (has_fabric or self._settings.peers == "pods" or self._wanted or self.view.roster):
+            self.join(Candidate("", None, None))  # NVIDIA's controller waits for such nodes too
 
     def join(self, candidate: Candidate) -> None:
-        self._candidate = candidate
-        self._worker.start()
+        self._wanted = candidate
+        self._worker.wake()
 
     def keep(self, running: Roster | None) -> None:
         before, self._kept = self._kept, running
@@ -86,150 +72,134 @@ class ClusterPeers:
         self._worker.stop(within)
 
     def _pass(self) -> float:
-        """Bring the view up to date, make at most one round of writes, and say how long to rest."""
-        if (too_soon := self._look_at - self._runtime.now()) > 0:
-            return too_soon
-        step = self._look()
-        now = self._runtime.now()
-        if roster := self.view.roster:
+        """Update the view, make at most one step's request, and return how long to rest."""
+        now, kept, wanted = self._runtime.now(), self._kept, self._wanted
+        if now < self._look_at:
+            return self._look_at - now
+        if kept and wanted and kept.clique != wanted.clique:
+            wanted = self._joined  # the move waits until IMEX has been stopped
+        step = self._look(kept, wanted)
+        if roster := step.view.roster:
             self._look_at = now + _REST_PER_MEMBER * (len(roster.peers) - USUAL_SLOTS)
-        look_again = math.inf if step.look_again_in is None else step.look_again_in
-        if now < self._write_at:
-            return min(self._write_at - now, look_again)
+        rest = math.inf if step.look_again_in is None else step.look_again_in
+        if now < self._request_at:
+            return min(self._request_at - now, rest)
         try:
-            rest = self._write(step, now)
+            self._context.api.connect()
+            if wanted and wanted != self._joined:
+                self._move_to(wanted)
+                rest = 0
+            elif step.request:
+                rest = self._request(step.request)
         except ImexdError as error:
-            self._failed(error)
+            retry_after = error.retry_after if isinstance(error, ApiError) else 0
+            self._request_at = self._runtime.now() + self._after_failure.next_delay(retry_after)
+            self._failure = error.problem
             return 0
-        if self._failure:
-            self._failure = None
-            self._backoff.reset()
-            return 0
-        return min(rest, look_again)
+        had_failed, self._failure = self._failure, None
+        self._after_failure.reset()
+        return 0 if had_failed else rest
 
-    def _look(self) -> Step:
-        kept, candidate = self._kept, self._target()
-        held = self._held(kept)
-        membership = self._membership if candidate == self._joined else None
+    def _look(self, kept: Roster | None, wanted: Candidate | None) -> Step:
+        held = self._slot_to_defend(kept, wanted)
+        membership = self._membership if wanted == self._joined else None
         mirrors = membership.mirrors if membership else ()
-        outdated = next((mirror.problem for mirror in mirrors if mirror.problem), None)
-        trouble = outdated or self._failure
-        if membership and all(mirror.listed for mirror in mirrors) and not outdated:
+        outage = next((mirror.problem for mirror in mirrors if mirror.problem), None)
+        trouble = outage or self._failure
+        if membership and not outage and all(mirror.listed for mirror in mirrors):
             step = membership.step(held, kept or held, serving=self._serving)
-            if not kept and _has_lost(step.view):
+            if not kept and _has_lost_slot(step.view):
                 step = membership.step(None, None, serving=self._serving)
-            last_list = max((mirror.listed_at for mirror in mirrors), default=0)
+            last_list = max(mirror.listed_at for mirror in mirrors)
             if kept and last_list != self._last_list:
                 self._listed_while_kept = last_list
             self._last_list = last_list
-            self._last_known = step.view
-            self._saved = self._saved._replace(pod_uid="")  # the API server now knows better
-        elif held and held == self._last_known.roster:
-            step = Step(self._last_known._replace(rival=None, outvoted=None))
+        elif held and held == self._last_seen.roster:
+            step = Step(self._last_seen._replace(rival=None, outvoted=None))  # may be outdated
         else:
-            step = Step(View(held or (self._saved_roster() if trouble else None)))
-        view = step.view._replace(listed_at=self._listed_while_kept)
+            step = Step(View(held or (self._saved_roster(wanted) if trouble else None)))
+        view = self._last_seen = step.view._replace(listed_at=self._listed_while_kept)
         if trouble and view.roster:
             view = view._replace(warnings=(trouble, *view.warnings))
         elif trouble:
             view = view._replace(wait=trouble)
-        if view != self.view:
-            self.view = view
-            self._changed(self.view)
+        self._show(view)
         return step
 
-    def _target(self) -> Candidate | None:
-        """The clique to be in. A running IMEX keeps this node in its own."""
-        kept, candidate = self._kept, self._candidate
-        return self._joined if kept and candidate and kept.clique != candidate.clique else candidate
-
-    def _held(self, kept: Roster | None) -> Roster | None:
-        """The roster whose slot to defend: the last view's, unless IMEX runs in another slot."""
-        last, candidate = self.view.roster, self._candidate
+    def _slot_to_defend(self, kept: Roster | None, wanted: Candidate | None) -> Roster | None:
+        """The last roster, which has the latest peers, as long as its slot is still ours."""
+        last = self._last_seen.roster
+        if not last:
+            return kept
         if not kept:
-            moved = last and candidate and last.clique != candidate.clique
-            return None if moved or _has_lost(self.view) else last
-        by_address = last and last.addressing == kept.addressing == IPS
-        follows = last and last.clique == kept.clique and by_address
-        return last if follows or _place(last) == _place(kept) else kept
+            has_moved = wanted and wanted.clique != last.clique
+            return None if has_moved or _has_lost_slot(self._last_seen) else last
+        # Among addresses IMEX finds its line by its own, so the slot can change while it runs.
+        may_differ = last.addressing == kept.addressing == IPS and last.clique == kept.clique
+        return last if may_differ or _place(last) == _place(kept) else kept
 
-    def _saved_roster(self) -> Roster | None:
-        """What this very pod had before its container was restarted."""
+    def _saved_roster(self, wanted: Candidate | None) -> Roster | None:
+        """Lets a container that restarts during an outage start IMEX as its pod last had it."""
         roster, settings = self._saved.roster, self._settings
-        same_pod = self._saved.pod_uid == pod_identity(settings)
-        same_clique = roster and self._candidate and roster.clique == self._candidate.clique
-        if not (roster and same_pod and same_clique and settings.pod_ip in ("", roster.me.address)):
+        if not roster or not wanted or roster.clique != wanted.clique:
             return None
-        # A claim on a pod outlives its IMEX. Under NVIDIA's driver, it is the IMEX that counts.
+        same_pod = self._saved.pod_uid == pod_identity(settings)
+        server_has_answered = self._last_list is not None
+        if server_has_answered or not same_pod or settings.pod_ip not in ("", roster.me.address):
+            return None
+        # A claim on a pod outlives its IMEX. Under NVIDIA's driver, only the IMEX's age counts.
         since = roster.since if settings.peers == "pods" else round(self._runtime.wall(), 3)
         return dataclasses.replace(roster, since=since)
 
-    def _write(self, step: Step, now: float) -> float:
-        self._api.connect()
-        if (candidate := self._target()) and candidate != self._joined:
-            self._move_to(candidate)
-            return 0
-        if step.write and self._membership:
-            return self._write_membership(step.write, self._membership, now)
-        self._conflict = None
-        return math.inf
-
-    def _write_membership(
-        self, write: Callable[[], object], membership: Membership, now: float
-    ) -> float:
-        seen = [mirror.items() for mirror in membership.mirrors]
-        if self._conflict and self._conflict[1] == seen:
-            if (rest := self._conflict[0] + _CATCH_UP_AFTER - now) > 0:
-                return rest
-            membership.catch_up()
-            self._conflict = None
-            return 0
-        if not self._write_budget.take(now):
+    def _request(self, request: Callable[[], object]) -> float:
+        if not self._budget.take(self._runtime.now()):
             return 1
         try:
-            write()
+            request()
+            self._after_conflict.reset()
         except ApiError as error:
-            if error.status not in (404, 409):
+            if not error.is_conflict:
                 raise
-            self._write_at = self._runtime.now() + membership.pause_after_conflict(
-                self._runtime.now() - now
-            )
-            self._conflict = now, seen
+            self._request_at = self._runtime.now() + self._after_conflict.next_delay()
         return 0
 
-    def _move_to(self, candidate: Candidate) -> None:
+    def _move_to(self, wanted: Candidate) -> None:
         if self._membership:
-            if self._joined and self._joined.clique != candidate.clique:
+            if self._joined and self._joined.clique != wanted.clique:
                 self._membership.leave()
             for mirror in self._membership.mirrors:
                 mirror.stop()
-            self._membership = None
-        common = self._api, self._settings, self._pod, self._runtime, candidate, self._worker.wake
+            self._membership = self._joined = None
         if self._settings.peers == "pods":
             from imexd.peers.pods.membership import PodMembership
 
-            self._membership = PodMembership(*common)
+            self._membership = PodMembership(self._context, wanted)
         else:
-            from imexd.peers.driver import factory
+            from imexd.peers.driver.membership import join
 
             known = (self.view.roster, self._saved.roster)
-            earlier = next(
-                (each for each in known if each and each.clique == candidate.clique), None
-            )
-            self._membership = factory.membership(*common, earlier)
-        self._joined = candidate
+            earlier = next((each for each in known if each and each.clique == wanted.clique), None)
+            self._membership = join(self._context, wanted, earlier)
+        self._joined = wanted
 
-    def _failed(self, error: ImexdError) -> None:
-        self._failure = error.problem
-        retry_after = error.retry_after if isinstance(error, ApiError) else 0
-        self._write_at = self._runtime.now() + self._backoff.next_delay(retry_after)
+    def _show(self, view: View) -> None:
+        if view != self.view:
+            self.view = view
+            self._changed(view)
 
     def _crashed(self, problem: Problem) -> None:
         wait = self.view.wait if self.view.stale else problem
-        self.view = self.view._replace(wait=wait, warnings=(problem,))
-        self._changed(self.view)
+        self._show(self.view._replace(wait=wait, warnings=(problem,)))
 
-    def _farewell(self) -> None:
+    def _leave(self) -> None:
         with contextlib.suppress(ImexdError):
             if self._membership:
                 self._membership.leave()
+
+
+def _place(roster: Roster | None) -> object:
+    return roster and (roster.clique, roster.nodes, roster.me.slot, roster.since)
+
+
+def _has_lost_slot(view: View) -> bool:
+    return bool(view.outvoted or (view.roster and view.rival and view.rival.outranks(view.roster)))

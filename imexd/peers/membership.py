@@ -1,32 +1,40 @@
-"""One stay in one clique. Pods and ComputeDomainCliques each have their own way."""
+"""What cluster.py needs from pods/ and from driver/."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from imexd.common.runtime import Runtime
+from imexd.common.settings import Settings
+from imexd.kube.api import Api
 from imexd.kube.mirror import Mirror
 from imexd.peers.model import Roster, View
+from imexd.peers.own_pod import OwnPod
+
+
+class Context(NamedTuple):
+    api: Api
+    settings: Settings
+    pod: OwnPod
+    runtime: Runtime
+    wake: Callable[[], None]  # asks for another step
 
 
 class Step(NamedTuple):
     view: View
-    write: Callable[[], object] | None = None
-    look_again_in: float | None = None
+    request: Callable[[], object] | None = None  # the next call to the API server
+    look_again_in: float | None = None  # even if no watch brings news
 
 
 class Membership(Protocol):
-    @property
-    def mirrors(self) -> Sequence[Mirror[Any]]: ...
+    """This node's stay in one clique."""
+
+    mirrors: Sequence[Mirror[Any]]  # a step is made only while all are up to date
 
     def step(self, held: Roster | None, running: Roster | None, *, serving: bool | None) -> Step:
-        """`held` is the last roster, whose slot to defend. `running` has IMEX's nodes file.
+        """Defend the slot of `held`, or seek one if there is none. This makes no request itself.
 
+        `running` has the nodes file that IMEX uses, which may be older than that of `held`.
         While `serving` is None, what peers see of this node's IMEX must stay as it is.
         """
-
-    def pause_after_conflict(self, write_took: float) -> float:
-        """Those who lost to the same write see its event together, and must not retry together."""
-
-    def catch_up(self) -> None:
-        """Read directly what the last write conflicted on."""
 
     def leave(self) -> None: ...

@@ -63,11 +63,15 @@ def digest_of(nodes: tuple[str, ...]) -> str:
 
 
 class Rival(NamedTuple):
-    """Another node that claims the slot in which this node's IMEX runs."""
+    """Another node that claims this node's slot.
+
+    A backup can bring back a dead node's claim, so it counts only once that node has answered
+    ours: by taking the Lease back, or, under NVIDIA's driver, by quoting our claim in its own.
+    """
 
     node: str
     since: float  # from when it says that it has had the slot, on the wall clock
-    answered: bool  # it renewed its claim after seeing ours, so it is no leftover of a backup
+    answered: bool
 
     def outranks(self, own: Roster) -> bool:
         """Of two live claims to one slot the older wins. The names break a tie."""
@@ -89,19 +93,21 @@ class View(NamedTuple):
 
 
 class Candidate(NamedTuple):
+    """This node, as nvidia-smi and nvidia-imex describe it."""
+
     clique: str
-    tray: int | None
+    tray: int | None  # its place in the rack, and the slot that it tries first
     names_work: bool | None  # whether this IMEX takes host names; None if its version is unknown
 
 
 class PeerSource(Protocol):
     """No method but `close` blocks. A source hands each new view to its `changed` callback.
 
-    It is given the roster of an adopted IMEX, and treats it as one that it had found itself.
+    If IMEX already runs, the source is made with that roster, as if it had been told to `keep` it.
     """
 
     def prepare(self, *, has_fabric: bool) -> None:
-        """The node's verdict is in: start loading whatever it will need."""
+        """Whether nvidia-smi has found a fabric. Without one, no `join` follows."""
 
     def join(self, candidate: Candidate) -> None:
         """Enter a clique, and leave any other."""
@@ -129,6 +135,10 @@ def clean_address(text: str) -> str:
 
 def is_loopback(address: str) -> bool:
     return address.startswith(("127.", "::ffff:127.", "::ffff:7f")) or address == "::1"
+
+
+def misfit(node: str, why: str, fix: str) -> Problem:
+    return Problem("misfit", f"node {node} is left out: {why}", fix, (node,))
 
 
 def names_unsupported(why: str) -> Problem:

@@ -16,7 +16,7 @@ class OwnPod:
         self.uid = settings.pod_uid
         self.latest: Json = {}  # the answer to the last patch
         self.gone = False  # until a patch or a watch shows otherwise
-        self.ending = False
+        self.ending = False  # it is being deleted
         self.watched = False
         # Some of NVIDIA's Roles allow no patch, so under its driver only `enter` sets this.
         self.writable = settings.peers == "pods"
@@ -35,7 +35,7 @@ class OwnPod:
         return field(self.latest, ("metadata", "labels", key), "")
 
     def saw(self, pod: Json) -> None:
-        """Take any pod that a watch has brought."""
+        """Give it every pod that a watch brings: it picks out its own."""
         if field(pod, "metadata.uid", "") == self.uid:
             self.watched = True
             self._take(pod)
@@ -59,8 +59,8 @@ class OwnPod:
         for listener in self.listeners:
             listener(pod)
 
-    def enter(self, clique: str) -> str:
-        """Label the pod with its clique, and return its domain."""
+    def enter(self, clique: str) -> dict[str, str]:
+        """Label the pod with its clique. Returns the labels of all members: domain, then clique."""
         key, given = self._settings.domain_label, self._settings.domain
         self.patch(labels={CLIQUE_LABEL: clique})
         self.writable = True
@@ -78,7 +78,7 @@ class OwnPod:
                 f"COMPUTE_DOMAIN_UUID is {given}, but the pod's label {key} is {self.label(key)}",
                 "make them agree, or unset the variable",
             )
-        return self.label(key)
+        return {key: self.label(key), CLIQUE_LABEL: clique}
 
     def reference(self) -> Json:
         return {"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": self.uid}

@@ -1,4 +1,4 @@
-"""Keep a label on this Node while a job can run on it."""
+"""Keeps a label on this Node while a job can run on it."""
 
 import contextlib
 import math
@@ -13,8 +13,7 @@ from imexd.kube.mirror import Mirror, named
 from imexd.peers.own_pod import OwnPod
 
 READY_LABEL = "imexd/ready"
-# Only setting it is rationed, which also bounds a fight with whoever keeps taking it off.
-_RATION = 5, 1 / 30
+_LAST_ATTEMPTS = 3  # to remove it when the supervisor ends, since no other may follow
 
 
 def _label_of(node: Json) -> str | None:
@@ -26,26 +25,25 @@ class NodeLabel:
         self, api: Api, pod: OwnPod, runtime: Runtime, trouble: Callable[[Problem | None], None]
     ) -> None:
         self._api, self._pod, self._runtime, self._trouble = api, pod, runtime, trouble
-        self.worker = runtime.worker("labelling the Node", self._pass, trouble, self._farewell)
-        self.remove_at_end = False
+        self.worker = runtime.worker("labelling the Node", self._pass, trouble, self._finish)
         self._usable: bool | None = None
         self._mirror: Mirror[str | None] | None = None
-        self._budget = TokenBucket(*_RATION)
-        self._backoff = Backoff(runtime.random)
-        self._retry_at = 0.0
+        self._known_removed = False  # our last write removed it, and was answered
+        # Only setting it is limited, which also bounds a fight with whoever keeps removing it.
+        self._budget = TokenBucket(burst=5, per_second=1 / 30)
+        self._backoff, self._retry_at = Backoff(runtime.random), 0.0
         pod.listeners.append(lambda _: self.worker.wake())
         self.worker.start()
 
     def set(self, usable: bool) -> None:
         if usable != self._usable:
-            self._usable = usable
+            self._usable, self._retry_at = usable, self._retry_at if usable else 0
             self.worker.wake()
 
     def _pass(self) -> float:
-        now = self._runtime.now()
+        now, usable = self._runtime.now(), False if self._pod.ending else self._usable
         if now < self._retry_at:
             return self._retry_at - now
-        usable = False if self._pod.ending else self._usable
         if usable is None or not self._pod.node:
             return math.inf
         mirror = self._mirror = self._mirror or Mirror(
@@ -57,15 +55,17 @@ class NodeLabel:
             self.worker.wake,
         )
         wanted = "true" if usable else None
-        if not mirror.listed or mirror.items() == [wanted]:
-            self._trouble(mirror.problem and self._problem(mirror.problem))
+        differs = mirror.listed and mirror.items() != [wanted]
+        # While the watch fails the copy proves nothing, and a label must not outlast its truth.
+        if not (differs or (mirror.problem and not usable and not self._known_removed)):
+            self._warn(mirror.problem)
             return math.inf
         if usable and (rest := self._budget.wait(now)):
             return rest
         try:
             mirror.store(self._write(wanted))
         except ApiError as error:
-            self._trouble(self._problem(error.problem))
+            self._warn(error.problem)
             self._retry_at = self._runtime.now() + self._backoff.next_delay(error.retry_after)
             return 0
         self._budget.take(now, int(usable))
@@ -76,20 +76,25 @@ class NodeLabel:
         return 0
 
     def _write(self, value: str | None) -> Json:
-        body = {"metadata": {"labels": {READY_LABEL: value}}}
-        return self._api.request("PATCH", path_of("nodes", name=self._pod.node), body)
+        self._known_removed, body = False, {"metadata": {"labels": {READY_LABEL: value}}}
+        node = self._api.request("PATCH", path_of("nodes", name=self._pod.node), body)
+        self._known_removed = value is None
+        return node
 
-    def _problem(self, problem: Problem) -> Problem:
-        cause = f"the Node's label {READY_LABEL} may be out of date: {problem.cause}"
+    def _warn(self, why: Problem | None) -> None:
+        cause = f"the Node's label {READY_LABEL} may be out of date: {why and why.cause}"
         fix = "let the account list, watch and patch nodes, and check NODE_NAME and the API server"
-        return Problem("node-label", cause, fix)
+        self._trouble(why and Problem("node-label", cause, fix))
 
-    def _farewell(self) -> None:
+    def _finish(self) -> None:
+        pod = self._pod
         if self._mirror:
             self._mirror.stop()
-        with contextlib.suppress(ApiError):
-            if not self.remove_at_end and not self._pod.ending and self._pod.writable:
-                self._pod.patch()  # SIGTERM can be quicker than the watch
-        with contextlib.suppress(ApiError):
-            if self._pod.node and (self.remove_at_end or self._pod.ending or self._pod.gone):
-                self._write(None)
+        if self._usable is not False and not pod.ending and pod.writable:
+            with contextlib.suppress(ApiError):
+                pod.patch()  # is the pod being deleted? SIGTERM can be quicker than the watch
+        if pod.node and (self._usable is False or pod.ending or pod.gone):
+            for _ in range(_LAST_ATTEMPTS):
+                with contextlib.suppress(ApiError):
+                    self._write(None)
+                    return

@@ -1,4 +1,4 @@
-"""What this node tells the cluster about itself: its report, Events, and the Node's label."""
+"""The publisher in Kubernetes: the pod's annotation, Events, and the Node's label."""
 
 import functools
 import threading
@@ -12,9 +12,10 @@ from imexd.peers.own_pod import OwnPod
 from imexd.report.annotation import StatusAnnotation
 from imexd.report.events import Events
 from imexd.report.node_label import NodeLabel
+from imexd.report.publisher import Publisher
 
 
-class Outbox:
+class Outbox(Publisher):
     """Each kind of write has its own worker, so that a slow one holds up no other."""
 
     def __init__(
@@ -45,15 +46,10 @@ class Outbox:
         if self._label:
             self._label.set(usable)
 
-    def close(self, within: float) -> None:
-        if self._label:
-            self._label.remove_at_end = True
-        self.detach(within)
-
     def detach(self, within: float) -> None:
         deadline = self._runtime.now() + within
         workers = [each.worker for each in (self._label, self._annotation, self._events) if each]
-        for worker in workers:
+        for worker in workers:  # so that they finish side by side
             worker.stop(0)
         for worker in workers:
             worker.stop(max(0, deadline - self._runtime.now()))

@@ -1,39 +1,28 @@
-"""Who hears of this node's state, apart from those who ask it."""
-
-from typing import Protocol
+"""What a node tells the cluster about itself."""
 
 from imexd.common.problem import Problem
 from imexd.common.records import Json
 
 
-class Publisher(Protocol):
-    def publish(self, report: Json) -> None: ...
+class Publisher:
+    """This one has no cluster to tell, and does nothing. In Kubernetes, see outbox.py."""
 
-    def announce(self, problem: Problem, *, warning: bool) -> None: ...
+    def publish(self, report: Json) -> None:
+        """Keep `report` in an annotation on the pod."""
+
+    def announce(self, problem: Problem, *, warning: bool) -> None:
+        """Post an Event."""
 
     def set_usable(self, usable: bool) -> None:
         """Whether a job can run here. Until told, a publisher leaves the Node's label alone."""
 
     def detach(self, within: float) -> None:
-        """Stop, while IMEX runs on. The Node keeps its label, unless the pod is being deleted."""
-
-    def close(self, within: float) -> None: ...
-
-
-class Nobody:
-    """Without a cluster there is nobody to tell."""
-
-    def publish(self, report: Json) -> None:
-        pass
-
-    def announce(self, problem: Problem, *, warning: bool) -> None:
-        pass
-
-    def set_usable(self, usable: bool) -> None:
-        pass
-
-    def detach(self, within: float) -> None:
-        pass
+        """Send what is pending and stop. A usable Node keeps its label for the next supervisor."""
 
     def close(self, within: float) -> None:
-        pass
+        """The same, when IMEX has ended for good."""
+        self.set_usable(False)
+        self.detach(within)
+
+
+Nobody = Publisher

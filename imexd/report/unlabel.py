@@ -1,4 +1,4 @@
-"""`python -m imexd.report.unlabel`: take imexd's label off every node. The chart's last act."""
+"""`python -m imexd.report.unlabel`: removes imexd's label from all Nodes, at `helm uninstall`."""
 
 import sys
 

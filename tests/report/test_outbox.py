@@ -179,3 +179,30 @@ def test_the_label_outlasts_only_an_upgrade(scene, ending, deleted, stays):
         scene.api.put("pods", "pod", metadata={"deletionTimestamp": "2030-01-01T00:00:00Z"})
     getattr(scene.outbox, ending)(1)
     assert ("imexd/ready" in scene.labels) == stays
+
+
+@pytest.mark.parametrize("refusals", [0, 2])
+def test_a_node_that_turns_unusable_as_the_supervisor_ends_loses_its_label(scene, refusals):
+    scene.set_usable(True)
+    scene.publish(READY)
+    answers = iter([503] * refusals)
+    scene.api.fault = lambda _, kind: next(answers, None) if kind == "nodes" else None
+    scene.outbox.set_usable(False)
+    scene.outbox.publish(UNREADY)
+    scene.outbox.detach(1)
+    assert (scene.labels, scene.shown) == ({"theirs": "1"}, UNREADY)
+
+
+def test_an_earlier_supervisors_label_goes_even_if_the_node_cannot_be_watched(scene):
+    scene.api.put("nodes", "node", metadata={"labels": {"imexd/ready": "true"}})
+    scene.api.fault = lambda method, _: None if method == "PATCH" else 429
+    assert not scene.set_usable(False)
+    scene.run(600)
+    assert (scene.api.count("PATCH", "nodes"), scene.troubles[-1].code) == (1, "node-label")
+
+
+def test_the_loss_of_usability_is_written_at_once_whatever_came_before(scene):
+    for step in range(30):
+        scene.publish({**READY, "usable": True, "flaps": step})
+    scene.publish({**READY, "usable": False}, then=0.4)
+    assert not scene.shown["usable"]

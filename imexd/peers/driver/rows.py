@@ -5,33 +5,42 @@ from typing import NamedTuple
 from imexd.common.problem import Problem
 from imexd.common.records import Json, field
 from imexd.common.text import listed, one_line
-from imexd.peers.model import Member, clean_address
+from imexd.peers.model import Member, clean_address, misfit
 
 
 class Rows(NamedTuple):
     members: dict[int, Member]
-    holders: dict[int, list[str]]  # index -> the nodes whose rows have it, in list order
+    nodes_at: dict[int, list[str]]  # index -> the nodes whose rows have it, in list order
     addresses: tuple[str, ...]  # in list order; "" for one that is unusable
     misfits: tuple[Problem, ...]
 
     def rival(self, index: int, own_node: str) -> str | None:
         """Another node whose row has this index."""
-        return next((node for node in self.holders.get(index, ()) if node != own_node), None)
+        return next((node for node in self.nodes_at.get(index, ()) if node != own_node), None)
+
+
+class Lines(NamedTuple):
+    """The nodes file that follows from the rows."""
+
+    nodes: tuple[str, ...]  # empty if IMEX must wait
+    problem: Problem | None = None  # why it must, or how what runs differs from the rows
+    form_to_record: str | None = None  # of the slot names
+    reorder_rows: bool = False  # most members run these addresses, and in another order
 
 
 def read(rows: list[Json], clique: str, slots: int, own_node: str, key: str = "nodeName") -> Rows:
     """`key` is the field that names a row's node."""
     members: dict[int, Member] = {}
-    holders: dict[int, list[str]] = {}
+    nodes_at: dict[int, list[str]] = {}
     addresses, misfits = [], []
     for row in rows:
         node, index = one_line(field(row, key, "")), field(row, "index", 0)
         addresses.append(address := clean_address(field(row, "ipAddress", "")))
-        holders.setdefault(index, []).append(node)
+        nodes_at.setdefault(index, []).append(node)
         if not 0 <= index < slots:
             why = f"its index {index} is outside the {slots} slots"
-        elif len(holders[index]) > 1:
-            why = f"it has index {index}, which {holders[index][0]} holds"
+        elif len(nodes_at[index]) > 1:
+            why = f"it has index {index}, which {nodes_at[index][0]} holds"
         elif field(row, "cliqueID", "") != clique:
             why = f"its row is for clique {field(row, 'cliqueID', '')!r}"
         elif not address:
@@ -41,13 +50,13 @@ def read(rows: list[Json], clique: str, slots: int, own_node: str, key: str = "n
             continue
         if node != own_node:
             fix = "delete its daemon pod, so that it writes its row again"
-            misfits.append(Problem("misfit", f"node {node} is left out: {why}", fix, (node,)))
-    return Rows(members, holders, tuple(addresses), tuple(misfits))
+            misfits.append(misfit(node, why, fix))
+    return Rows(members, nodes_at, tuple(addresses), tuple(misfits))
 
 
 def choose_index(rows: Rows, own_node: str, slots: int, earlier: int | None) -> int | None:
     """For a node with no IMEX yet: its row's index, else its last pod's, else the lowest free."""
-    in_row = [index for index, nodes in rows.holders.items() if own_node in nodes]
+    in_row = [index for index, nodes in rows.nodes_at.items() if own_node in nodes]
     for index in (*in_row, earlier, *range(slots)):
         if index is not None and 0 <= index < slots and rows.rival(index, own_node) is None:
             return index

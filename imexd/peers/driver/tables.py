@@ -1,17 +1,13 @@
 """The two objects in which NVIDIA's daemons keep their rows, and how each is written."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 from imexd.common.problem import Problem
 from imexd.common.records import Json, field
-from imexd.common.runtime import Runtime
-from imexd.common.settings import Settings
-from imexd.kube.api import Api, ApiError, path_of
+from imexd.kube.api import ApiError, path_of
 from imexd.kube.mirror import Mirror, named
-from imexd.peers.own_pod import OwnPod
-
-FORM_ANNOTATION = "imexd/slot-names"
+from imexd.peers.driver.names import FORM_ANNOTATION
+from imexd.peers.membership import Context
 
 
 class Table(ABC):
@@ -20,13 +16,9 @@ class Table(ABC):
     _list: tuple[str, ...]  # where the rows are
     _subresource = ""
 
-    def __init__(
-        self, api: Api, runtime: Runtime, namespace: str, name: str, changed: Callable[[], None]
-    ) -> None:
-        self._api, self.name = api, name
-        self._collection = path_of(f"{self.kind.lower()}s", namespace)
-        self._path = f"{self._collection}/{name}"
-        self.mirror = Mirror(api, runtime, self._collection, named(name), dict, changed)
+    def __init__(self, context: Context, namespace: str, name: str) -> None:
+        self.name, path = name, path_of(f"{self.kind.lower()}s", namespace)
+        self.mirror = Mirror(context.api, context.runtime, path, named(name), dict, context.wake)
 
     def resource(self) -> Json:
         return next(iter(self.mirror.items()), {})
@@ -45,8 +37,8 @@ class Table(ABC):
         """Why no row can be written."""
         return None
 
-    def is_in_order(self, resource: Json) -> bool:
-        """Whether all that a member writes besides its row is there."""
+    def has_our_metadata(self, resource: Json) -> bool:
+        """Whether the labels and the ownerReference that a member adds are there."""
         return True
 
     @abstractmethod
@@ -71,11 +63,7 @@ class Table(ABC):
             {**change, "path": row + change["path"]},
             *more,
         ]
-        try:
-            self.mirror.store(self._api.request("PATCH", self._path + self._subresource, patch))
-        except ApiError as error:
-            error.status = 409 if error.status == 422 else error.status  # how a failed test shows
-            raise
+        self.mirror.write("PATCH", self.name, patch, self._subresource)
 
 
 class CliqueTable(Table):
@@ -83,19 +71,12 @@ class CliqueTable(Table):
 
     kind, key, _list = "ComputeDomainClique", "nodeName", ("daemons",)
 
-    def __init__(
-        self,
-        api: Api,
-        runtime: Runtime,
-        pod: OwnPod,
-        labels: dict[str, str],
-        changed: Callable[[], None],
-    ) -> None:
+    def __init__(self, context: Context, labels: dict[str, str]) -> None:
         """`labels` has the domain, then the clique."""
-        self._pod, self._labels = pod, labels
-        super().__init__(api, runtime, pod.namespace, ".".join(labels.values()), changed)
+        self._pod, self._labels = context.pod, labels
+        super().__init__(context, context.pod.namespace, ".".join(labels.values()))
 
-    def is_in_order(self, resource: Json) -> bool:
+    def has_our_metadata(self, resource: Json) -> bool:
         labelled = self._labels.items() <= field(resource, "metadata.labels", {}).items()
         return labelled and self._is_owner(resource)
 
@@ -109,8 +90,7 @@ class CliqueTable(Table):
             metadata["annotations"] = field(metadata, "annotations", {}) | {FORM_ANNOTATION: form}
         kind = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": self.kind}
         body = {**kind, **resource, "metadata": metadata, "daemons": rows}
-        method, path = ("PUT", self._path) if resource else ("POST", self._collection)
-        self.mirror.store(self._api.request(method, path, body))
+        self.mirror.write("PUT" if resource else "POST", self.name, body)
 
     def _is_owner(self, resource: Json) -> bool:
         owners = field(resource, "metadata.ownerReferences", [])
@@ -118,15 +98,13 @@ class CliqueTable(Table):
 
 
 class DomainTable(Table):
-    """In v25.8, or with the gate ComputeDomainCliques off: one list for all of a domain."""
+    """In v25.8, or with the feature gate ComputeDomainCliques off: one list for all of a domain."""
 
     kind, key, _list, _subresource = "ComputeDomain", "name", ("status", "nodes"), "/status"
 
-    def __init__(
-        self, api: Api, runtime: Runtime, settings: Settings, changed: Callable[[], None]
-    ) -> None:
-        self._settings = settings
-        super().__init__(api, runtime, settings.domain_namespace, settings.domain_name, changed)
+    def __init__(self, context: Context) -> None:
+        self._settings = settings = context.settings
+        super().__init__(context, settings.domain_namespace, settings.domain_name)
 
     def resource(self) -> Json:
         resource = super().resource()  # a later domain may have our domain's name
@@ -144,10 +122,9 @@ class DomainTable(Table):
 
     def write(self, resource: Json, rows: list[Json], form: str | None) -> None:
         if form:
-            resource = self._record(resource, form)
+            resource = self._record_form(resource, form)
         status = {"status": "NotReady", **field(resource, "status", {}), "nodes": rows}
-        body = {**resource, "status": status}
-        self.mirror.store(self._api.request("PUT", self._path + self._subresource, body))
+        self.mirror.write("PUT", self.name, {**resource, "status": status}, self._subresource)
 
     def remove(self, node: str, address: str) -> None:
         resource, more = self.resource(), []
@@ -156,14 +133,12 @@ class DomainTable(Table):
             more.append({"op": "add", "path": "/status/status", "value": "NotReady"})
         self._patch_row(node, address, {"op": "remove", "path": ""}, *more)
 
-    def _record(self, resource: Json, form: str) -> Json:
+    def _record_form(self, resource: Json, form: str) -> Json:
         version = field(resource, "metadata.resourceVersion", "")
         metadata = {"resourceVersion": version, "annotations": {FORM_ANNOTATION: form}}
         try:
-            resource = self._api.request("PATCH", self._path, {"metadata": metadata})
+            return self.mirror.write("PATCH", self.name, {"metadata": metadata})
         except ApiError as error:
             if error.status not in (400, 403, 422):  # a policy may guard the user's object
                 raise
-        else:
-            self.mirror.store(resource)
         return resource

@@ -1,4 +1,4 @@
-"""Pods and Leases, reduced to checked facts; and the annotations that imexd stores on them."""
+"""Reads pods and Leases, which anybody may have edited, and writes imexd's annotations."""
 
 import hashlib
 import time
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from imexd.common.records import Json, compact, field, versioned
 from imexd.common.settings import MAX_SLOTS
 from imexd.common.text import one_line
+from imexd.kube.mirror import version_of
 from imexd.peers.model import CLIQUE_LABEL, IPS, NAMES, clean_address
 
 FORMAT = 1
@@ -18,17 +19,29 @@ LEASE_ANNOTATION = "imexd/lease"
 _REFUSALS = ("no-free-slot", "terms-differ", "names-unsupported")
 
 
+class Terms(NamedTuple):
+    """What all members must share, or their nodes files would differ."""
+
+    slots: int
+    addressing: str
+
+    def __str__(self) -> str:
+        return f"{self.slots} slots addressed by {self.addressing}"
+
+
 class Claim(NamedTuple):
     slot: int
     slots: int
     addressing: str
     since: float
 
-    def annotation(self, clique: str) -> str:
-        fields = {"slot": self.slot, "slots": self.slots, "addressing": self.addressing}
-        return compact(
-            {"v": FORMAT, "clique": clique, **fields, "since_ms": round(self.since * 1000)}
-        )
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.slots, self.addressing)
+
+    def annotation(self, clique: str, **more: object) -> str:
+        fields = {"clique": clique, "slot": self.slot, **self.terms._asdict()}
+        return compact({"v": FORMAT, **fields, "since_ms": round(self.since * 1000), **more})
 
 
 class Pod(NamedTuple):
@@ -40,12 +53,15 @@ class Pod(NamedTuple):
     claim: Claim | None = None
     deadline: float | None = None  # set once it is being deleted
     finished: bool = False
-    lost: bool = False  # its node has stopped reporting
+    lost: bool = False  # it says that IMEX serves, but Kubernetes has marked it unready
     defect: str = ""  # why it cannot be a member
     serving: bool | None = None
     version: str = ""
     nodes_digest: str = ""
     refuses: bool = False  # it says itself that it cannot be a member
+    ticket: int = (
+        0  # its resourceVersion while it has no claim, which orders those that seek a slot
+    )
 
     def ended(self, now: float) -> bool:
         return self.finished or (self.deadline is not None and self.deadline <= now)
@@ -55,16 +71,26 @@ class Pod(NamedTuple):
         # Creation times are whole seconds, so a quick replacement can tie.
         return self.created, self.deadline is None, self.uid
 
+    @property
+    def seniority(self) -> tuple[float, str]:
+        """Least is oldest. A claim cannot be older than its pod, whose time the server has set."""
+        since = self.claim.since if self.claim else 0
+        return since if since >= self.created else self.created + 1, self.node
+
 
 class Lease(NamedTuple):
     slot: int
-    holder: str
+    owner: str  # a node
     address: str = ""
     pod_uid: str = ""
     acquired: float = 0
     version: str = ""  # empty for one that was deleted and is only remembered
     damaged: bool = False  # its annotation is unreadable, or its labels hide it from the watch
-    proven: bool = False  # its holder has shown that it is there
+    proven: bool = False  # its owner has shown that it is alive; see lease_history.py
+
+    @property
+    def holder(self) -> str:
+        return self.owner
 
 
 def timestamp(text: str) -> float | None:
@@ -122,6 +148,7 @@ def parse_pod(pod: Json) -> Pod:
         one_line(field(report, "version", ""), 40),
         one_line(field(report, "nodes_digest", ""), 16),
         refuses,
+        0 if claim else version_of(pod),
     )
 
 
@@ -152,7 +179,7 @@ def lease_body(lease: Lease, metadata: Json) -> Json:
         "apiVersion": "coordination.k8s.io/v1",
         "kind": "Lease",
         "metadata": metadata,
-        "spec": {"holderIdentity": lease.holder, "acquireTime": acquired},
+        "spec": {"holderIdentity": lease.owner, "acquireTime": acquired},
     }
 
 

@@ -1,19 +1,15 @@
-"""Who gets which slot among pods: a pure function from what is seen to the next write.
-
-A node first holds a slot's Lease, which is atomic, and then claims the slot on its own pod.
-Claims decide membership. Leases remember a node's slot and address while it has no pod.
-"""
+"""This node's view and next write: a pure function of the clique's pods and Leases."""
 
 import dataclasses
-import hashlib
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 from imexd.common.problem import Problem
+from imexd.common.settings import Settings
 from imexd.common.text import listed
 from imexd.peers.model import IPS, NAMES, Candidate, Member, Roster, View, names_unsupported
-from imexd.peers.pods.census import Census, Terms, majority_terms, terms_of
-from imexd.peers.pods.objects import Claim, Lease, Pod, slot_name
+from imexd.peers.pods.claims import Claims
+from imexd.peers.pods.objects import Claim, Lease, Pod, Terms, slot_name
 
 _CLAIMING = Problem("joining", "claiming a slot")
 _SUPERSEDED = Problem(
@@ -29,253 +25,216 @@ _DROPPED = Problem(
 )
 
 
-class Claimant(NamedTuple):
-    node: str
-    pod_uid: str
-    address: str  # POD_IP, which can be known before the pod's status shows it
-    slots: int
-    addressing: str  # as set, so possibly "auto"
-    prefix: str
-    candidate: Candidate
-
-
-class SetClaim(NamedTuple):
-    claim: Claim | None
-
-
 class Plan(NamedTuple):
     view: View
-    write: SetClaim | Lease | None = None
+    write: Claim | Lease | Literal["remove the claim"] | None = None
 
 
-def plan(
-    me: Claimant,
-    pods: Iterable[Pod],
-    leases: Mapping[int, Lease],
-    held: Roster | None,
-    running: Roster | None,
-    now: float,
-    *,
-    established: bool = False,
-) -> Plan:
-    """`held` is the roster of the last plan: what a running IMEX may rely on.
-
-    Nodes that start together may set out on different terms, so the majority can overrule a
-    member until it is `established`, which is once its IMEX has served.
-    """
-    live = [pod for pod in pods if pod.node and not pod.ended(now)]
-    mine = next((pod for pod in live if pod.uid == me.pod_uid), None)
-    others = [pod for pod in live if pod.node != me.node]
-    newest = max((pod.recency for pod in live if pod.node == me.node), default=None)
-    claim = _own_claim(me, mine, held, leases)
-    pinned = terms_of(claim) if claim and held else None
-    if not mine or mine.deadline is not None or mine.recency != newest:
-        return Plan(_leaving(Census(others, leases, held, pinned), held, dropped=not mine))
-
-    everyone = [*others, mine._replace(claim=claim)]
-    census = Census(everyone, leases, held, pinned)
-    if claim and me.node in census.slot_of:
-        view, write = _as_member(me, mine, claim, census, leases, held, running, now)
-        if pinned and not established and (most := majority_terms(everyone, leases)) != pinned:
-            cause = f"most of the clique has {most}, and this node started with {pinned}"
-            view = view._replace(outvoted=Problem("terms-differ", cause))
-        beaten = held and census.rival and census.rival.outranks(held)
-        if claim.addressing == NAMES:
-            return Plan(view._replace(rival=census.rival), None if beaten else write)
-        # With addresses a slot only orders the file, so the loser moves while its IMEX runs.
-        if held and beaten and (slot := _choose_slot(me, census, leases, [])) is not None:
-            moved = dataclasses.replace(held, me=held.me._replace(slot=slot), since=round(now, 3))
-            return plan(me, live, leases, moved, running, now, established=established)
-        return Plan(view, None if beaten else write)
-    earlier = [pod.claim.slot for pod in live if pod.node == me.node and pod.claim]
-    seeking = _seek(me, mine, Census(others, leases), leases, earlier, now)
-    # A claim that lost must not stand while its owner looks for another slot.
-    return seeking._replace(write=SetClaim(None)) if mine.claim else seeking
-
-
-def _leaving(census: Census, held: Roster | None, *, dropped: bool) -> View:
-    """This pod is on its way out. It writes nothing, and only its end stops its IMEX."""
-    wait = _DROPPED if dropped else _SUPERSEDED
+def while_leaving(
+    others: list[Pod], leases: Mapping[int, Lease], held: Roster | None, slots: int, *, ended: bool
+) -> View:
+    """This pod is on its way out. It writes nothing, and its IMEX runs until the pod stops."""
+    wait = _DROPPED if ended else _SUPERSEDED
     if not held:
         return View(wait=wait)
-    peers = tuple(
-        member
-        for member in census.members(held.me.address)
-        if member.slot != held.me.slot and member.address != held.me.address
-    )
-    return View(dataclasses.replace(held, peers=peers), wait, (wait,), stale=True)
+    me, claims = held.me, Claims(others, leases, held, _claim_for(held, slots).terms)
+    peers = (m for m in claims.members(me.address) if m.slot != me.slot and m.address != me.address)
+    return View(dataclasses.replace(held, peers=tuple(peers)), wait, (wait,), stale=True)
 
 
-def _own_claim(
-    me: Claimant, mine: Pod | None, held: Roster | None, leases: Mapping[int, Lease]
-) -> Claim | None:
-    if held:  # an edited annotation must not move a running daemon
-        slots = len(held.nodes) if held.addressing == NAMES else me.slots
-        return Claim(held.me.slot, slots, held.addressing, held.since)
-    if not mine or not mine.claim or _misfit(me, terms_of(mine.claim)):
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    settings: Settings
+    candidate: Candidate
+    prefix: str  # of the slot names
+    mine: Pod
+    others: list[Pod]  # the live pods of other nodes
+    leases: Mapping[int, Lease]
+    running: Roster | None
+    earlier_slots: list[int]  # that this node's pods have claimed
+    has_served: bool  # then this node keeps its terms, even against a majority
+    now: float
+
+    def plan(self, held: Roster | None) -> Plan:
+        # With a roster our own annotation is not read: an edit must not move a running IMEX.
+        claim = _claim_for(held, self.settings.slots) if held else self._claim_on_pod()
+        if not claim:
+            return self._seek()
+        everyone = [*self.others, self.mine._replace(claim=claim)]
+        claims = Claims(everyone, self.leases, held, claim.terms if held else None)
+        if self.mine.node not in claims.slot_of:
+            return self._seek()
+        view = self._view(claim, claims, held)
+        if (
+            held
+            and not self.has_served
+            and (most := Claims(everyone, self.leases).terms) != claim.terms
+        ):
+            cause = f"most of the clique has {most}, and this node started with {claim.terms}"
+            view = view._replace(outvoted=Problem("terms-differ", cause))
+        if claim.addressing == NAMES:
+            view = view._replace(rival=claims.rival)
+        if not (held and claims.rival and claims.rival.outranks(held)):
+            return Plan(view, self._repair(claim, claims))
+        # With addresses a slot only orders the file, so the loser moves while its IMEX runs.
+        if claim.addressing == IPS and (slot := self._choose_slot(claims)) is not None:
+            me = held.me._replace(slot=slot)
+            return self.plan(dataclasses.replace(held, me=me, since=self._new_since()))
+        return Plan(view)  # stop fighting over the Lease, and wait for IMEX to be stopped
+
+    def _claim_on_pod(self) -> Claim | None:
+        """What an earlier container of this pod claimed, unless it has been edited since."""
+        if not (claim := self.mine.claim) or self._cannot_run(claim.terms):
+            return None
+        lease = self.leases.get(claim.slot)
+        return None if lease and lease.owner not in ("", self.mine.node) else claim
+
+    def _cannot_run(self, terms: Terms) -> Problem | None:
+        own = Terms(self.settings.slots, self.settings.addressing)
+        if terms.slots != own.slots or own.addressing not in ("auto", terms.addressing):
+            return Problem(
+                "terms-differ",
+                f"the clique has {terms}, and this node is set to {own}",
+                "give it the same MAX_NODES_PER_IMEX_DOMAIN and IMEXD_ADDRESSING, "
+                "or drain the rack and replace all of its pods",
+            )
+        if terms.addressing == NAMES and self.candidate.names_work is False:
+            return names_unsupported("the clique is addressed by names")
         return None
-    lease = leases.get(mine.claim.slot)  # the claim may have been edited while nothing ran
-    return None if lease and lease.holder not in ("", me.node) else mine.claim
 
+    def _seek(self) -> Plan:
+        claims, addressing = Claims(self.others, self.leases), self.settings.addressing
+        if addressing == "auto":
+            addressing = NAMES if self.candidate.names_work else IPS
+        terms = claims.terms or Terms(self.settings.slots, addressing)
+        problem, slot = self._cannot_run(terms), self._choose_slot(claims)
+        view = View(wait=problem or (self._no_free_slot(claims) if slot is None else _CLAIMING))
+        if self.mine.claim:  # it has lost, and must not stand while we look for another slot
+            return Plan(view, "remove the claim")
+        if problem or slot is None:
+            return Plan(view)
+        claim = Claim(slot, *terms, self._new_since())
+        # If the Lease is ours already, the claim goes first, as peers are waiting for it. Not with
+        # addresses: should this pod end in between, its line would go back to the Lease's old one.
+        lease = self.leases.get(slot)
+        if lease and lease.owner == self.mine.node and lease.version and terms.addressing == NAMES:
+            return Plan(view, claim)
+        return Plan(view, self._own_lease(slot) or claim)
 
-def _misfit(me: Claimant, terms: Terms) -> Problem | None:
-    if terms.slots != me.slots or me.addressing not in ("auto", terms.addressing):
+    def _new_since(self) -> float:
+        return round(max(self.now, self.mine.created), 3)
+
+    def _choose_slot(self, claims: Claims) -> int | None:
+        """The slot that this node had before, else a free one, else an absent node's."""
+        present = {pod.node for pod in self.others}
+        ranks: dict[int, tuple[int, float]] = {}
+        for slot in sorted(set(range(self.settings.slots)) - claims.pod_in.keys()):
+            lease, claimed_before = (
+                self.leases.get(slot, Lease(slot, "")),
+                slot in self.earlier_slots,
+            )
+            if lease.owner == self.mine.node:
+                ranks[slot] = 0 if claimed_before else 1, -lease.acquired
+            elif not lease.owner or lease.owner in claims.slot_of:  # or its owner has moved
+                ranks[slot] = 0 if claimed_before else 2, 0
+            elif lease.owner not in present:
+                ranks[slot] = 3, 0
+        best_rank = min(ranks.values(), default=None)
+        best = [slot for slot, rank in ranks.items() if rank == best_rank]
+        if not best or self.candidate.tray in best:
+            return self.candidate.tray if best else None
+        # Nodes that start together would conflict, so leave a slot for each that came before us.
+        owners = {lease.owner for lease in self.leases.values()}
+        ahead = [p for p in self.others if 0 < p.ticket < self.mine.ticket and p.node not in owners]
+        return best[len(ahead) % len(best)]
+
+    def _no_free_slot(self, claims: Claims) -> Problem:
+        by_node = {pod.node: pod for pod in self.others}
+        pods = {n: by_node[at.owner] for n, at in self.leases.items() if at.owner in by_node}
+        pods |= claims.pod_in
+        suspects = (
+            [slot for slot, pod in pods.items() if pod.deadline is not None or pod.lost]
+            or [slot for slot in pods if slot == self.candidate.tray]
+            or list(pods)
+        )
+        named = [f"{pods[n].node} holds slot {n} (pod {pods[n].name})" for n in sorted(suspects)]
+        pod = pods[suspects[0]].name if len(suspects) == 1 else "POD"
         return Problem(
-            "terms-differ",
-            f"the clique has {terms}, and this node is set to {Terms(me.slots, me.addressing)}",
-            "give it the same MAX_NODES_PER_IMEX_DOMAIN and IMEXD_ADDRESSING, "
-            "or drain the rack and replace all of its pods",
-        )
-    if terms.addressing == NAMES and me.candidate.names_work is False:
-        return names_unsupported("the clique is addressed by names")
-    return None
-
-
-def _seek(
-    me: Claimant,
-    mine: Pod,
-    census: Census,
-    leases: Mapping[int, Lease],
-    earlier: list[int],
-    now: float,
-) -> Plan:
-    by_version = NAMES if me.candidate.names_work else IPS
-    terms = census.terms or Terms(
-        me.slots, by_version if me.addressing == "auto" else me.addressing
-    )
-    if problem := _misfit(me, terms):
-        return Plan(View(wait=problem))
-    slot = _choose_slot(me, census, leases, earlier)
-    if slot is None:
-        return Plan(View(wait=_no_free_slot(me, census, leases)))
-    claim = SetClaim(Claim(slot, *terms, round(max(now, mine.created), 3)))
-    # With a Lease that is the node's already, the claim can go first: peers are waiting for it.
-    # Not with addresses: should the pod end now, its line would fall back to the Lease's old one.
-    known = leases.get(slot)
-    ours = known and known.holder == me.node and known.version and terms.addressing == NAMES
-    lease = None if ours else _lease_write(me, mine, slot, leases, now)
-    return Plan(View(wait=_CLAIMING), lease or claim)
-
-
-def _choose_slot(
-    me: Claimant, census: Census, leases: Mapping[int, Lease], earlier: list[int]
-) -> int | None:
-    present = {pod.node for pod in census.live}
-
-    def rank(slot: int) -> tuple[int, float] | None:
-        lease = leases.get(slot)
-        if lease and lease.holder == me.node:
-            return (0 if slot in earlier else 1), -lease.acquired
-        if not lease or not lease.holder or census.slot_of.get(lease.holder, slot) != slot:
-            return (0 if slot in earlier else 2), 0
-        return None if lease.holder in present else (3, 0)
-
-    def preference(slot: int) -> bytes:
-        # Each node has an order of its own, so nodes that start together seldom collide.
-        return (
-            b""
-            if slot == me.candidate.tray
-            else hashlib.sha256(f"{me.node}/{slot}".encode()).digest()
+            "no-free-slot",
+            f"all {self.settings.slots} slots are taken: {listed(named)}",
+            f"if that node is gone, run `kubectl delete pod {pod} --force` or delete its Node; "
+            "if the clique really is larger, raise MAX_NODES_PER_IMEX_DOMAIN on all of it",
         )
 
-    ranked = [(rank(slot), slot) for slot in range(me.slots) if slot not in census.holders]
-    choices = [(order, preference(slot), slot) for order, slot in ranked if order]
-    return min(choices)[2] if choices else None
+    def _own_lease(self, slot: int) -> Lease | None:
+        """The slot's Lease as it should be, unless it is so already."""
+        known, mine = self.leases.get(slot, Lease(slot, "")), self.mine
+        address = self.settings.pod_ip or mine.address or known.address
+        wanted = known._replace(owner=mine.node, address=address, pod_uid=mine.uid, damaged=False)
+        return None if wanted == known and known.version else wanted._replace(acquired=self.now)
+
+    def _reserved(self, claims: Claims) -> list[Lease]:
+        """The Leases that keep a slot for a node with no claim."""
+        return [
+            lease
+            for slot, lease in sorted(self.leases.items())
+            if 0 <= slot < self.settings.slots and slot not in claims.pod_in
+            if lease.owner and lease.owner not in claims.slot_of
+        ]
+
+    def _repair(self, claim: Claim, claims: Claims) -> Claim | Lease | None:
+        """Put back our claim, our Lease, or that of an absent node, which cannot do it itself."""
+        if self.mine.claim != claim:
+            return claim
+        lost = (
+            at for at in self._reserved(claims) if not at.version or (at.damaged and at.address)
+        )
+        return self._own_lease(claim.slot) or next(lost, None)
+
+    def _view(self, claim: Claim, claims: Claims, held: Roster | None) -> View:
+        node, members = self.mine.node, claims.members(self.mine.address)
+        me = next((member for member in members if member.node == node), None)
+        warnings, reserved = claims.warnings(node), self._reserved(claims)
+        if not me or (held.me.address if held else self.settings.pod_ip) not in ("", me.address):
+            why = claims.left_out.get(node, "its status does not show its address yet")
+            wait = Problem("no-address", f"this pod is left out: {why}", "check its status.podIP")
+            return View(held, wait, (*warnings, wait) if held else warnings)
+        if self.running and (claim.addressing == NAMES or _still_fits(self.running, members)):
+            nodes = self.running.nodes
+        elif claim.addressing == NAMES:
+            nodes = tuple(slot_name(self.prefix, slot) for slot in range(self.settings.slots))
+        else:
+            claimed = [self.leases[slot] for slot in sorted(claims.pod_in) if slot in self.leases]
+            nodes = _address_lines(members, [*reserved, *claimed])
+        peers = tuple(member for member in members if member is not me)
+        roster = Roster(self.candidate.clique, claim.addressing, nodes, me, peers, claim.since)
+        present = {node, *(pod.node for pod in self.others)}
+        absent = (
+            Member(at.slot, at.owner, at.address) for at in reserved if at.owner not in present
+        )
+        return View(roster, warnings=warnings, absent=tuple(absent))
 
 
-def _no_free_slot(me: Claimant, census: Census, leases: Mapping[int, Lease]) -> Problem:
-    by_node = {pod.node: pod for pod in census.live}
-    holders = {slot: by_node[at.holder] for slot, at in leases.items() if at.holder in by_node}
-    holders |= census.holders
-    suspects = (
-        [slot for slot, pod in holders.items() if pod.deadline is not None or pod.lost]
-        or [slot for slot in holders if slot == me.candidate.tray]
-        or list(holders)
-    )
-    named = [f"{holders[n].node} holds slot {n} (pod {holders[n].name})" for n in sorted(suspects)]
-    pod = holders[suspects[0]].name if len(suspects) == 1 else "POD"
-    return Problem(
-        "no-free-slot",
-        f"all {me.slots} slots are taken: {listed(named)}",
-        f"if that node is gone, run `kubectl delete pod {pod} --force` or delete its Node; "
-        "if the clique really is larger, raise MAX_NODES_PER_IMEX_DOMAIN on all of it",
-    )
+def _claim_for(held: Roster, slots: int) -> Claim:
+    slots = len(held.nodes) if held.addressing == NAMES else slots
+    return Claim(held.me.slot, slots, held.addressing, held.since)
 
 
-def _lease_write(
-    me: Claimant, mine: Pod, slot: int, leases: Mapping[int, Lease], now: float
-) -> Lease | None:
-    known = leases.get(slot, Lease(slot, ""))
-    address = me.address or mine.address or known.address
-    wanted = known._replace(holder=me.node, address=address, pod_uid=me.pod_uid, damaged=False)
-    return None if wanted == known and known.version else wanted._replace(acquired=now)
-
-
-def _as_member(
-    me: Claimant,
-    mine: Pod,
-    claim: Claim,
-    census: Census,
-    leases: Mapping[int, Lease],
-    held: Roster | None,
-    running: Roster | None,
-    now: float,
-) -> Plan:
-    # Slots that only a Lease speaks for. A lost one is put back, so its node keeps the slot.
-    absent = [
-        lease
-        for slot, lease in sorted(leases.items())
-        if 0 <= slot < me.slots and slot not in census.holders
-        if lease.holder and lease.holder not in census.slot_of
-    ]
-    write = (
-        SetClaim(claim)
-        if mine.claim != claim
-        else _lease_write(me, mine, claim.slot, leases, now)
-        or next((at for at in absent if not at.version or (at.damaged and at.address)), None)
-    )
-    members = census.members(mine.address)
-    myself = next((member for member in members if member.node == me.node), None)
-    warnings = census.warnings(me.node)
-    if not myself or (held.me.address if held else me.address) not in ("", myself.address):
-        why = census.misfits.get(me.node, "its status does not show its address yet")
-        wait = Problem("no-address", f"this pod is left out: {why}", "check its status.podIP")
-        return Plan(View(held, wait, (*warnings, wait) if held else warnings), write)
-    if claim.addressing == IPS:
-        nodes = _address_lines(members, [*absent, *_holders_leases(census, leases)])
-        nodes = running.nodes if running and _still_serves(running, members) else nodes
-    elif held:
-        nodes = held.nodes
-    else:
-        nodes = tuple(slot_name(me.prefix, slot) for slot in range(me.slots))
-    peers = tuple(member for member in members if member is not myself)
-    roster = Roster(me.candidate.clique, claim.addressing, nodes, myself, peers, claim.since)
-    present = {pod.node for pod in census.live}
-    missed = tuple(
-        Member(at.slot, at.holder, at.address) for at in absent if at.holder not in present
-    )
-    return Plan(View(roster, warnings=warnings, absent=missed), write)
-
-
-def _still_serves(held: Roster, members: list[Member]) -> bool:
+def _still_fits(running: Roster, members: list[Member]) -> bool:
     """Only a member that lacks a line, or runs with other lines, is worth a restart."""
-    lines = set(held.nodes)
+    lines = set(running.nodes)
     return all(
         member.address in lines
-        and (member.node == held.me.node or member.nodes_digest in ("", held.digest))
+        and (member.node == running.me.node or member.nodes_digest in ("", running.digest))
         for member in members
     )
 
 
-def _holders_leases(census: Census, leases: Mapping[int, Lease]) -> list[Lease]:
-    return [leases[slot] for slot in sorted(census.holders) if slot in leases]
-
-
-def _address_lines(members: list[Member], remembered: list[Lease]) -> tuple[str, ...]:
-    """A node without an address of its own keeps its line, so its return restarts nobody."""
+def _address_lines(members: list[Member], leases: list[Lease]) -> tuple[str, ...]:
+    """A node with no address now keeps its Lease's, so that its return restarts nobody."""
     lines = {member.slot: member.address for member in members}
     used = {"", *lines.values()}
-    for lease in remembered:
+    for lease in leases:
         if lease.slot not in lines and lease.address not in used:
             lines[lease.slot] = lease.address
             used.add(lease.address)

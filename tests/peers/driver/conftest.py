@@ -8,7 +8,8 @@ import pytest
 from imexd.cli import driver
 from imexd.common.runtime import Runtime
 from imexd.kube.api import Api
-from imexd.peers.driver import factory
+from imexd.peers.driver.membership import join
+from imexd.peers.membership import Context
 from imexd.peers.model import Candidate, View
 from imexd.peers.own_pod import OwnPod
 from tests.support.driver import DriverRack, OldRack
@@ -35,15 +36,15 @@ class Source:
         self.runtime, self.variables = runtime, variables
         self.name, self.address = variables["NODE_NAME"], variables["POD_IP"]
         self.view, self.serving = View(), False
-        self.restarts = self.writes = 0
+        self.restarts = 0
         self.restart_supervisor()
 
     def restart_supervisor(self, earlier=None):
         settings, self.api = driver.load(self.variables), Api()
         self.pod = OwnPod(self.api, settings)
         candidate = Candidate(settings.clique, None, True)
-        self.membership = factory.membership(
-            self.api, settings, self.pod, self.runtime, candidate, lambda: None, earlier
+        self.membership = join(
+            Context(self.api, settings, self.pod, self.runtime, lambda: None), candidate, earlier
         )
 
     @property
@@ -57,8 +58,9 @@ class Source:
     def step(self):
         """Whether it has more to do now."""
         held = self.roster
-        if self.membership.mirrors:
-            self.membership.catch_up()
+        for mirror in self.membership.mirrors:  # in place of its watch
+            mirror._newest_seen = None
+            mirror._list()
         step = self.membership.step(held, held, serving=self.serving)
         if step.view.rival and step.view.rival.outranks(held):
             step = self.membership.step(None, None, serving=self.serving)
@@ -67,10 +69,9 @@ class Source:
             self.roster and (held.me, held.nodes) == (self.roster.me, self.roster.nodes)
         ):
             self.restarts += 1
-        if step.write:
-            self.writes += 1
-            step.write()
-        return bool(step.write) or step.look_again_in == 0
+        if step.request:
+            step.request()
+        return bool(step.request)
 
 
 class Sources:

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from imexd.kube.api import ApiError
-from imexd.peers.driver import names, survey
+from imexd.peers.driver import names
+from imexd.peers.driver.membership import LIST_EVERY
 from imexd.peers.model import CLIQUE_LABEL
 from tests.support.driver import DomainRack, DriverRack, OldRack
 from tests.support.rack import OTHER_CLIQUE
@@ -16,7 +17,7 @@ with_patches = pytest.mark.parametrize("sources", [DriverRack, DomainRack], indi
 
 def eventually(sources, condition):
     """Pods are listed from the server's cache, which may lag."""
-    until(lambda: sources.settle(after=survey.ROUTINE) or condition())
+    until(lambda: sources.settle(after=LIST_EVERY) or condition())
 
 
 def own_pod(rack, source):
@@ -106,7 +107,7 @@ def test_an_old_claim_that_nobody_stands_behind_unseats_nobody(make_sources):
 
     rack.edit_rows(lambda rows: rows.insert(0, backup))
     for _ in range(3):
-        sources.settle(after=survey.ROUTINE)
+        sources.settle(after=LIST_EVERY)
     assert (member.roster.me.slot, member.restarts, member.codes) == (0, 0, ["slot-contested"])
 
 
@@ -160,19 +161,16 @@ def test_404s_from_a_proxy_do_not_end_the_upkeep_of_the_row(sources, rack, monke
         raise ApiError(404, "api-not-found", "from a proxy", "")
 
     source = sources.join()
-    membership, held = source.membership, source.roster
+    source.serving = False
+    step = source.membership.step(source.roster, source.roster, serving=False)
     with monkeypatch.context() as proxy:
         proxy.setattr(source.api, "request", refuse)
-        membership.catch_up()
+        with pytest.raises(ApiError):
+            step.request()
 
-    for _ in range(9):  # with no watch event to help
-        step = membership.step(held, held, serving=False)
-        assert (step.view.roster.me, step.view.roster.nodes) == (held.me, held.nodes)
-        try:
-            (step.write or list)()
-        except ApiError:
-            membership.catch_up()
-    assert (rack.rows()[source.name]["status"], step.view.warnings) == ("NotReady", ())
+    step = source.membership.step(source.roster, source.roster, serving=False)  # with no new list
+    step.request()
+    assert (rack.rows()[source.name]["status"], step.view) == ("NotReady", source.view)
 
 
 def test_text_in_a_row_stays_text(sources, rack):
@@ -214,7 +212,7 @@ def test_a_changed_record_of_the_form_is_a_warning_and_a_deleted_one_is_put_back
     assert source.codes == ["slot-names-differ"]
 
     rack.record_form(None)
-    sources.settle(after=survey.ROUTINE)
+    sources.settle(after=LIST_EVERY)
     assert rack.table()["metadata"]["annotations"] == {"imexd/slot-names": "plain"}
     assert (source.restarts, source.codes) == (0, [])
 

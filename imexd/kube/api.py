@@ -15,6 +15,7 @@ from imexd.common.records import Json, field
 from imexd.kube import credentials
 
 CONNECT_TIMEOUT, READ_TIMEOUT = 5, 15
+LONGEST_SILENCE = 90  # of a watch. The server sends a bookmark every minute.
 _LOG_IN = "your login has expired: log in again; in a pod, check the service account token"
 _GRANT = "grant that verb to the account; in a pod, `imexd doctor` checks each one"
 
@@ -33,6 +34,7 @@ class ApiError(ImexdError):
 
 def path_of(resource: str, namespace: str = "", name: str = "") -> str:
     root = {
+        "daemonsets": "/apis/apps/v1",
         "leases": "/apis/coordination.k8s.io/v1",
         "computedomaincliques": "/apis/resource.nvidia.com/v1beta1",
         "computedomains": "/apis/resource.nvidia.com/v1beta1",
@@ -43,7 +45,7 @@ def path_of(resource: str, namespace: str = "", name: str = "") -> str:
 
 class Watch(Protocol):
     def read(self) -> list[Json] | None:
-        """The next events, or None once it has ended. Raises ApiError if it broke.
+        """The next events, or None once it has ended or stayed silent. Raises ApiError if it broke.
 
         The real one blocks. A model returns [] for "none yet", and calls `wake` when it has more.
         """
@@ -110,13 +112,13 @@ class Api:
         """`wake` is for a model of the server, whose `read` does not block."""
         query = {**query, "watch": "true", "timeoutSeconds": str(seconds)}
         with self._failures():
-            # The server ends it on time, so a longer silence means a dead connection.
-            response = self._send("GET", path, None, query, seconds + CONNECT_TIMEOUT)
+            response = self._send("GET", path, None, query, LONGEST_SILENCE)
         return _Stream(response, self._events(response))
 
     def _events(self, response: Any) -> Iterator[list[Json]]:
         rest = b""
-        with self._failures(), contextlib.closing(response):
+        silence = contextlib.suppress(urllib3.exceptions.ReadTimeoutError)
+        with self._failures(), contextlib.closing(response), silence:
             for chunk in response.stream(65536):
                 *lines, rest = (rest + chunk).split(b"\n")
                 for event in map(json.loads, filter(None, lines)):

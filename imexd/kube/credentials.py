@@ -17,12 +17,13 @@ from imexd.common.records import field
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _CONNECTIONS = 4
-# Keep-alives stop a NAT from dropping the idle connection that an urgent write will take.
+# Keep-alives find a dead connection within 75 s, and stop a NAT from dropping an idle one.
 _SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 15),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
 ]
 
 

@@ -1,4 +1,9 @@
-"""A local copy of some API objects, kept current by list and watch."""
+"""A local copy of some API objects, kept current by list and watch.
+
+A watch is trusted while the server shows signs of life: events, a bookmark every minute, or an
+end on time. After any other end the objects are listed again, since the server may have been
+restored from a backup, and would then accept a watch from a version that it never reached.
+"""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -7,18 +12,17 @@ from typing import Generic, TypeVar
 from imexd.common.problem import Problem
 from imexd.common.records import Json, field
 from imexd.common.runtime import Backoff, Runtime
-from imexd.kube.api import Api, ApiError, Watch
+from imexd.kube.api import LONGEST_SILENCE, Api, ApiError, Watch
 
 T = TypeVar("T")
 
-# How long a watch lasts, and so the longest that a silent connection can hide a change.
-WATCH_SECONDS = (60, 90)
-_PUNCTUAL = 3  # how far from its time a watch may end
-_HEALTHY_WATCH = 10
-# An overloaded server ends watches early, and must not get a list for each of them.
-_LIST_GAP = 60
-# A restarted server makes every node list again. This spreads them out.
-RELIST_SPREAD = 10
+# The server sends no bookmarks while no object of that kind changes in the whole cluster. Watches
+# are then short, so that they end before the silence has lasted too long.
+WATCH_SECONDS, SHORT_WATCH_SECONDS = (600, 1200), (75, 85)
+_ON_TIME = 3
+_HEALTHY_AFTER = 10  # a watch that has lasted this long resets the backoff
+_LIST_GAP = 60  # an overloaded server ends watches early, and must not get a list for each
+RELIST_SPREAD = 10  # a restarted server makes every node list again
 
 
 def version_of(resource: Json) -> int:
@@ -41,12 +45,7 @@ def named(name: str) -> dict[str, str]:
 
 
 class Mirror(Generic[T]):
-    """Keeps only what `parse` takes from each object, and calls `changed` from its own worker.
-
-    After a watch that did not end on time the server may have been restored from a backup, and
-    would accept a watch from a version that it never reached or has given out twice. So the mirror
-    lists again, and a quiet cluster pays nothing.
-    """
+    """Keeps what `parse` takes from each object, and calls `changed` from its own thread."""
 
     def __init__(
         self,
@@ -58,18 +57,18 @@ class Mirror(Generic[T]):
         changed: Callable[[], None],
         not_older_than: int = 0,
     ) -> None:
-        self.listed = False
-        self.problem: Problem | None = None
+        self.listed, self.listed_at = False, 0.0
+        self.problem: Problem | None = None  # why the copy may be out of date
         self._api, self._runtime, self._path, self._selector = api, runtime, path, selector
         self._parse, self._changed = parse, changed
-        self._items: dict[str, tuple[int, T]] = {}
-        self._position = 0
-        self._newest_seen: int | None = not_older_than  # None: ask for the very latest
-        self._written: list[Json] = []  # since the last list began, if it is still under way
-        self._must_list, self._doubted = True, False
         self._lock = threading.Lock()
+        self._items: dict[str, tuple[int, T]] = {}  # by name, with the resourceVersion
+        self._position = 0  # the version up to which the copy is complete
+        self._newest_seen: int | None = not_older_than  # None: list the very latest
+        self._written: list[Json] = []  # our own writes, which a list under way may lack
+        self._must_list, self._list_after_gap, self._gets_bookmarks = True, False, True
         self._watch: Watch | None = None
-        self.listed_at = self._opened_at = self._ends_at = self._retry_at = 0.0
+        self._opened_at = self._heard_at = self._ends_at = self._retry_at = 0.0
         self._backoff = Backoff(runtime.random)
         job = f"watching {path.rpartition('/')[2]}"
         self._worker = runtime.worker(job, self._pass, self._start_over, self._close_watch)
@@ -160,44 +159,47 @@ class Mirror(Generic[T]):
             newer = [each for each in self._written if version_of(each) > version]
             for resource in (*resources, *newer):
                 self._put(resource)
-        self.listed_at, self.listed, self._doubted = self._runtime.now(), True, False
+        self.listed_at, self.listed, self._list_after_gap = self._runtime.now(), True, False
         self._changed()
 
     def _open_watch(self) -> None:
         query = {"resourceVersion": str(self._position), "allowWatchBookmarks": "true"}
-        seconds = self._runtime.random.randint(*WATCH_SECONDS)
-        if self._doubted:
+        span = WATCH_SECONDS if self._gets_bookmarks else SHORT_WATCH_SECONDS
+        seconds = self._runtime.random.randint(*span)
+        if self._list_after_gap:
             seconds = max(1, round(self.listed_at + _LIST_GAP - self._runtime.now()))
         self._watch = self._api.watch(
             self._path, {**self._selector, **query}, seconds, self._worker.wake
         )
-        self._opened_at = self._runtime.now()
-        self._ends_at = self._opened_at + seconds
+        self._opened_at = self._heard_at = self._runtime.now()
+        self._ends_at, self._gets_bookmarks = self._opened_at + seconds, False
         self._set_problem(None)
 
     def _follow(self, watch: Watch) -> float:
-        events = watch.read()
-        if events is None:
-            self._watch_ended(self._runtime.now())
+        events, now = watch.read(), self._runtime.now()
+        if events == [] and now < self._heard_at + LONGEST_SILENCE:
+            return self._heard_at + LONGEST_SILENCE - now
+        if not events:
+            self._watch_ended(now)
             return 0
-        changed = False
+        changed, self._heard_at = False, now
         with self._lock:
             for event in events:
                 kind, resource = field(event, "type", ""), field(event, "object", {})
+                self._gets_bookmarks |= kind == "BOOKMARK"
                 if version_of(resource) > self._position:
                     self._position = version_of(resource)
                     changed |= kind != "BOOKMARK" and self._put(resource, deleted=kind == "DELETED")
         if changed:
             self._changed()
-        return 0 if events else WATCH_SECONDS[1]
+        return 0
 
     def _watch_ended(self, now: float) -> None:
-        self._doubted |= abs(now - self._ends_at) >= _PUNCTUAL
-        if self._doubted and now >= self.listed_at + _LIST_GAP - _PUNCTUAL:
-            self._start_over(self.problem)
-            return
         self._close_watch()
-        if self._doubted:
+        silent = now - self._heard_at >= LONGEST_SILENCE
+        self._list_after_gap |= silent or abs(now - self._ends_at) >= _ON_TIME
+        if self._list_after_gap:
+            self._must_list = now >= self.listed_at + _LIST_GAP - _ON_TIME
             self._retry_at = now + self._backoff.next_delay()
 
     def _failed(self, error: ApiError) -> None:
@@ -218,7 +220,7 @@ class Mirror(Generic[T]):
         if watch := self._watch:
             self._watch = None
             watch.close()
-            if self._runtime.now() - self._opened_at > _HEALTHY_WATCH:
+            if self._runtime.now() - self._opened_at > _HEALTHY_AFTER:
                 self._backoff.reset()
 
     def _set_problem(self, problem: Problem | None) -> None:

@@ -16,13 +16,13 @@ from imexd.common.runtime import Backoff, Runtime
 from imexd.kube.api import ApiError
 from imexd.peers.own_pod import OwnPod
 from imexd.peers.pods.objects import FORMAT, STATUS_ANNOTATION, annotation
+from imexd.status.published import HISTORY
 
 # Seconds. A report waits until it has stopped changing, but not for ever.
 QUIET, URGENT, LONGEST_WAIT = 3.0, 0.3, 10.0
 _REREAD_UNWATCHED = 300
 _GREEN = "ready", "usable"
 _ACTED_ON = (*_GREEN, "daemon", "nodes_digest")  # the other keys are only read by people
-_HISTORY = "history"  # a change of this key alone waits for the next write
 
 
 class StatusAnnotation:
@@ -32,7 +32,7 @@ class StatusAnnotation:
         self._pod, self._runtime, self._trouble = pod, runtime, trouble
         self.worker = runtime.worker("publishing the status", self._pass, trouble, self._finish)
         self._lock = threading.Lock()
-        self._report: Json = {}  # without the history
+        self._report: Json = {}  # without the history, which alone is no reason to write
         self._whole_report: Json = {}
         self._sent: Json = {}
         self._sent_text = self._text_on_pod = ""
@@ -43,7 +43,7 @@ class StatusAnnotation:
         pod.listeners.append(self._saw_pod)
 
     def set(self, whole_report: Json) -> None:
-        report = {key: value for key, value in whole_report.items() if key != _HISTORY}
+        report = {key: value for key, value in whole_report.items() if key != HISTORY}
         with self._lock:
             self._whole_report = whole_report
             if report == self._report:

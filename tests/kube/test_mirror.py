@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+from imexd.kube.api import ApiError
 from imexd.kube.mirror import Mirror, with_labels
 from imexd.sim.store import Store
 from tests.support.stepped import MemoryApi, SteppedRuntime
@@ -47,10 +48,31 @@ def test_it_follows_changes_and_reports_only_those_that_it_keeps(scene):
     assert (scene.after(1), scene.wakes) == (["second"], [1])
 
 
-def test_a_quiet_hour_costs_only_watch_renewals(scene):
-    scene.after(3600)
+def test_an_idle_hour_costs_a_few_watches_while_the_server_sends_bookmarks(scene):
+    for step in range(120):
+        scene.put("foreign", str(step), labels={"clique": "b"})
+        scene.after(30)
     assert scene.api.count("GET", "pods") == 1
-    assert 40 <= scene.api.count("WATCH", "pods") <= 61
+    assert 3 <= scene.api.count("WATCH", "pods") <= 7
+
+
+def test_without_bookmarks_watches_are_short_and_silence_is_no_fault(scene):
+    scene.wakes.clear()
+    scene.after(3600)
+    assert (scene.api.count("GET", "pods"), len(scene.wakes)) == (2, 1)
+    assert 40 <= scene.api.count("WATCH", "pods") <= 48
+
+
+@pytest.mark.parametrize("idle_for", range(0, 1300, 130))
+@pytest.mark.parametrize("bookmarks", [True, False])
+def test_a_silent_connection_is_found_within_95_s(scene, idle_for, bookmarks):
+    for step in range(idle_for // 10):
+        if bookmarks:
+            scene.put("foreign", str(step), labels={"clique": "b"})
+        scene.after(10)
+    scene.api.cut("silently")
+    scene.put("second")
+    assert scene.after(95) == ["first", "second"]
 
 
 def test_an_outage_keeps_the_copy_and_is_retried_ever_more_slowly(scene):
@@ -66,7 +88,7 @@ def test_an_outage_keeps_the_copy_and_is_retried_ever_more_slowly(scene):
 
 
 @pytest.mark.parametrize("writes_since", [0, 50], ids=["behind", "has overtaken"])
-@pytest.mark.parametrize(("how", "within"), [("abruptly", 10), ("cleanly", 70)])
+@pytest.mark.parametrize(("how", "within"), [("abruptly", 10), ("cleanly", 70), ("silently", 95)])
 def test_a_restored_server_is_read_anew_whatever_its_version(scene, writes_since, how, within):
     backup = copy.deepcopy(scene.api.store.history)
     for number in range(10):
@@ -123,3 +145,17 @@ def test_a_stopped_mirror_asks_nothing_more(scene):
     scene.api.calls.clear()
     scene.after(300)
     assert (scene.api.calls, scene.api.watches) == ([], {})
+
+
+def test_a_conflict_reads_the_object_again_without_waiting_for_the_watch(scene):
+    stale = scene.put("first")
+    scene.api.cut("silently")
+    scene.put("first", "-theirs")
+    with pytest.raises(ApiError, match="409"):
+        scene.mirror.write("PUT", "first", stale)
+    assert scene.mirror.items() == ["first-theirs"]
+
+    scene.api.delete("pods", "first")
+    with pytest.raises(ApiError, match="404"):
+        scene.mirror.write("PUT", "first", stale)
+    assert scene.mirror.items() == []

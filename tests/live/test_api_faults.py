@@ -91,7 +91,9 @@ def test_a_proxys_404_is_not_taken_for_the_end_of_the_pod(rack, proxy):
 
 
 def test_a_connection_gone_silent_is_noticed(rack, proxy):
-    node = start_ready(rack.add(tray=0), tuned(kube__mirror__WATCH_SECONDS=(3, 4)))
+    node = start_ready(
+        rack.add(tray=0), tuned(kube__api__LONGEST_SILENCE=4, kube__mirror___LIST_GAP=1)
+    )
     proxy.silence()
     peer = rack.stand_in("late", 1)
 
@@ -105,7 +107,9 @@ def test_a_rotated_token_is_picked_up(rack, cluster, proxy):
     token = node.folder / "token"
     token.write_text(cluster.token(rack.namespace, rack.account, bound_to=secret))
     cluster.write_kubeconfig(node.folder / "kubeconfig", {"tokenFile": str(token)}, proxy.url)
-    start_ready(node, tuned(kube__mirror__WATCH_SECONDS=(1, 2)))
+    start_ready(
+        node, tuned(**{f"kube__mirror__{each}WATCH_SECONDS": (1, 2) for each in ("", "SHORT_")})
+    )
 
     rack.call("DELETE", "secrets", "anchor")  # which revokes the token
     assert "401" in says(node, "api-credentials")

@@ -79,18 +79,20 @@ class MemoryWatch:
         self._api, self._kind, self._selector = api, kind, query.get("labelSelector", "")
         self._position, self._ends_at = int(query["resourceVersion"]), api.runtime.now() + seconds
         self.wake, self.broken = wake, False
+        self._first, self._bookmark_at = self._position, api.runtime.now() + 60
         self._alarm = api.runtime.worker("ending a watch", self._ring, None)
         self._alarm.start()
 
     def _ring(self):
-        if (rest := self._ends_at - self._api.runtime.now()) > 0:
-            return rest
         self.wake()
-        return math.inf
+        rest = self._ends_at - self._api.runtime.now()
+        return min(rest, 60) if rest > 0 else math.inf
 
     def read(self):
         if self.broken == "cleanly":
             return None
+        if self.broken == "silently":
+            return []
         if self.broken:
             raise ApiError(0, "api-unreachable", "connection reset", "")
         events = []
@@ -101,6 +103,11 @@ class MemoryWatch:
                 version = {"metadata": {"resourceVersion": str(self._position)}}
                 resource = merge(after if stays else before, version)
                 events.append({"type": "MODIFIED" if stays else "DELETED", "object": resource})
+        if self._api.runtime.now() >= self._bookmark_at:
+            self._bookmark_at += 60
+            if self._position > self._first:  # as on a real server, none until something changes
+                version = {"metadata": {"resourceVersion": str(self._position)}}
+                events.append({"type": "BOOKMARK", "object": version})
         return events or (None if self._api.runtime.now() >= self._ends_at else [])
 
     def close(self):

@@ -126,6 +126,14 @@ def addresses(node):
     return [member.address for member in node.roster.members]
 
 
+def test_nodes_with_no_tray_that_start_together_do_not_conflict(rack):
+    nodes = [Node(rack, f"n{n}", None, f"10.0.0.{n + 1}") for n in range(18)]
+    rack.api.fault = lambda method, _: rack.api.cut("silently") if method == "POST" else None
+    rack.run(5)  # so nobody hears of another's Lease
+    assert sorted(node.roster.me.slot for node in nodes) == list(range(18))
+    assert rack.api.count("POST", "leases") == 18
+
+
 def test_a_node_joins_with_eight_requests(rack):
     nodes = rack.form(*"abc")
     assert {tuple(addresses(node)) for node in nodes} == {("10.0.0.1", "10.0.0.2", "10.0.0.3")}

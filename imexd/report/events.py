@@ -1,4 +1,4 @@
-"""Posts Events on this node's pod. One that fails is dropped: the log and the status say the same."""
+"""Posts Events on this pod. One that fails is dropped: the log and the status say the same."""
 
 import math
 import time

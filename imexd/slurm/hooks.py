@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from imexd.common.problem import ImexdError, Problem
-from imexd.common.records import field
 from imexd.common.text import listed, one_line
 from imexd.policy import slurm as policy
 from imexd.policy.slurm import InUse, Job
@@ -67,11 +66,11 @@ class Prolog:
 
     def run(self) -> None:
         """Raises ImexdError if this node must be drained."""
+        if self._scope != "rack" and self._node.only_observes():
+            return _say("imexd only observes this node's IMEX; nothing to do")
         if not self._node.has_fabric(self._slurm.deadline):
             return _say("this node has no multi-node NVLink fabric; nothing to do")
         file = _file_for_jobs(self._scope, self._node, self._slurm)
-        if file and field(self._node.last_status(), "observing", False):
-            return _say("imexd only observes this node's IMEX; nothing to do")
         hosts = self._slurm.hosts(self._allocation.nodes)
         try:
             nodes = addresses.of_nodes(hosts, self._allocation.own, self._slurm.deadline)
@@ -165,8 +164,7 @@ class Prolog:
 
 def epilog(allocation: Allocation, node: Node, slurm: Controller, scope: str) -> None:
     """In job scope, stop IMEX once the node has no other job."""
-    file = _file_for_jobs(scope, node, slurm)
-    if not file or field(node.last_status(), "observing", False):
+    if node.only_observes() or not (file := _file_for_jobs(scope, node, slurm)):
         return
     with node.locked():
         if policy.no_imex(node.imex_pid(), file.text()):

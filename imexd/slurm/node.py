@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 
 from imexd.common.problem import ImexdError, Problem
-from imexd.common.records import Json, versioned
+from imexd.common.records import field, versioned
 from imexd.common.settings import Settings
 from imexd.holder import probe, wire
 from imexd.nvidia import calls
@@ -74,9 +74,10 @@ class Node:
         self._nodes_file = self._nodes_file or probe.peek(self._folder).get("public.given_file", "")
         return NodesFile(Path(self._nodes_file)) if self._nodes_file else None
 
-    def last_status(self) -> Json:
-        """However old. Empty if there has been none."""
-        return versioned(probe.peek(self._folder).get("public.status", ""), FORMAT) or {}
+    def only_observes(self) -> bool:
+        """From the holder's last status, however old: a reload does not change the command."""
+        status = versioned(probe.peek(self._folder).get("public.status", ""), FORMAT)
+        return field(status, "observing", False)
 
     def imex_pid(self) -> str | None:
         """As the holder sees it: "" if no IMEX runs, and None if the holder does not answer."""

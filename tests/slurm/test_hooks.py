@@ -42,7 +42,7 @@ def node(tmp_path, file):
         has_fabric=lambda _: True,
         nodes_file=lambda: file,
         locked=contextlib.nullcontext,
-        last_status=dict,
+        only_observes=lambda: False,
         imex_pid=lambda: "100" if file.text() else "",
         may_have_unlisted_job=lambda: False,
         stop_imex=lambda file, proof: file.replace("", proof),
@@ -256,7 +256,7 @@ def test_the_epilog_leaves_imex_to_a_gpu_user_that_slurm_does_not_know(prolog, e
 
 def test_an_observed_imex_is_never_touched(prolog, epilog, node, file):
     file.path.write_text(RACK)
-    node.last_status = lambda: {"observing": True}
+    node.only_observes = lambda: True
 
     assert (prolog(LINKED), epilog()) == (False, False)
 

@@ -51,7 +51,8 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Check]
         imex_config.check_overrides(settings.overrides, under_driver=settings.peers == "clique")
         config = imex_config.load(settings)
     except ImexdError as error:
-        return [*checks, of_problem("config", FAIL, error.problem), *around]
+        jobs = _jobs(reading, must_stop_something=other_imex.result == FAIL)
+        return [*checks, of_problem("config", FAIL, error.problem), *around, jobs]
     nodes, address = _nodes(settings, config, on_host=on_host)
     # IMEX's PID may be of another container. The holder sees it, and the status has what it saw.
     ours = bool(own_pid) and field(status, "reason.code", "") != "imex-in-use"

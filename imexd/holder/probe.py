@@ -47,7 +47,10 @@ def peek(state_dir: str, patience: float = _PATIENCE, **asked: str) -> wire.Mess
             cause = f"cannot read {state_dir}: {error.strerror}"
             return {"absent": cause, "fix": "probe as the supervisor's user"}
         except OSError:
-            fix = "start `imexd run`, or set IMEXD_STATE_DIR to the folder it uses"
+            fix = (
+                "start `imexd run`, or set IMEXD_STATE_DIR to the folder it uses. If something "
+                "else runs IMEX here, `imexd observe --once` looks at it and changes nothing"
+            )
             return {"absent": f"no supervisor is running in {state_dir}", "fix": fix}
         else:
             # A 0.2 holder passes the report's time on without looking at it.

@@ -11,11 +11,11 @@ import h11
 from imexd.common.problem import ImexdError
 from imexd.holder import probe
 from imexd.report import clients, metrics
-from imexd.status import gate
+from imexd.status import link_check
 from imexd.status.model import Verdicts, summary
 
 PROBE_ROUTES = {"/readyz": "readiness", "/healthz": "liveness", "/startupz": "startup"}
-ROUTES = (*PROBE_ROUTES, "/status", "/metrics", gate.ROUTE)
+ROUTES = (*PROBE_ROUTES, "/status", "/metrics", link_check.ROUTE)
 _TEXT = "text/plain; charset=utf-8"
 
 
@@ -37,9 +37,9 @@ class Server:
         self,
         latest: Callable[[], Verdicts | None],
         api_errors: Mapping[str, int],
-        ask_gate: Callable[[str], Awaitable[bytes]],
+        check_links: Callable[[str], Awaitable[bytes]],
     ) -> None:
-        self._latest, self._api_errors, self._ask_gate = latest, api_errors, ask_gate
+        self._latest, self._api_errors, self._check_links = latest, api_errors, check_links
 
     async def serve(self, listening: socket.socket) -> None:
         await clients.serve(listening, self._serve_client)
@@ -75,6 +75,6 @@ class Server:
             return 200, "application/json", json.dumps(status).encode()
         if path == "/metrics":
             return 200, metrics.CONTENT_TYPE, metrics.render(status, self._api_errors)
-        if path == gate.ROUTE:
-            return 200, "application/json", await self._ask_gate(query.removeprefix("age="))
+        if path == link_check.ROUTE:
+            return 200, "application/json", await self._check_links(query.removeprefix("age="))
         return 404, _TEXT, f"try {', '.join(ROUTES)}\n".encode()

@@ -1,5 +1,6 @@
 """The status as Prometheus metrics."""
 
+import time
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import generate_latest
@@ -13,63 +14,58 @@ from imexd.status.model import Phase, Status
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def _by(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
-    for label, value in values.items():
-        family.add_metric([label], value)
+def _metric(name: str, about: str, value: float | Mapping[str, float], label: str = "") -> Metric:
+    """With a `label`, `value` has a number for each of that label's values."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    if not isinstance(value, Mapping):
+        return kind(f"imexd_{name}", about, value)
+    family = kind(f"imexd_{name}", about, labels=[label])
+    for key, number in value.items():
+        family.add_metric([key], number)
     return family
 
 
 class _Snapshot(Collector):
     def __init__(self, status: Status, api_errors: Mapping[str, int]) -> None:
-        self._status, self._api_errors = status, api_errors
+        self._status, self._api_errors = status, {"0": 0, **api_errors}
 
     def collect(self) -> Iterator[Metric]:
-        status, gauge, counter = self._status, GaugeMetricFamily, CounterMetricFamily
+        status = self._status
+        daemon, fabric, supervisor = status["daemon"], status["fabric"], status["supervisor"]
         links = [peer["link"] for peer in status["peers"]]
-        info = gauge("imexd_info", "This node's place", labels=["node", "clique", "imex_version"])
-        info.add_metric(
-            [status["node"], status["clique"] or "", status["daemon"]["version"] or ""], 1
+        phases = {phase.value: phase == status["phase"] for phase in Phase}
+        verdicts = {verdict.value: verdict == fabric["verdict"] for verdict in Verdict}
+        blockers = [*([] if status["ready"] else [status["reason"]]), *status["blockers"]]
+        codes, since = {each["code"]: 1 for each in blockers}, status["restart_waiting_since"]
+        waited = max(0, time.time() - since) if since else 0
+
+        info = GaugeMetricFamily(
+            "imexd_info", "This node", labels=["node", "clique", "imex_version"]
         )
+        info.add_metric([status["node"], status["clique"] or "", daemon["version"] or ""], 1)
         yield info
-        yield _by(
-            gauge("imexd_phase", "1 for the current phase", labels=["phase"]),
-            {phase: phase == status["phase"] for phase in Phase},
-        )
-        yield gauge("imexd_ready", "1 while the readiness probe passes", status["ready"])
-        yield _by(
-            gauge("imexd_fabric_verdict", "1 for the latest verdict", labels=["verdict"]),
-            {verdict: verdict == status["fabric"]["verdict"] for verdict in Verdict},
-        )
-        healthy = status["fabric"]["healthy"]
-        yield gauge(
-            "imexd_fabric_healthy", "0 if the fabric is pending, failed or degraded", healthy
-        )
-        yield gauge("imexd_peers_expected", "Other members of the clique", len(links))
-        yield gauge("imexd_peers_connected", "Those that are linked", links.count(Link.CONNECTED))
-        yield _by(
-            counter("imexd_restarts", "Restarts of IMEX", labels=["cause"]),
-            status["daemon"]["restarts"],
-        )
+        yield _metric("phase", "1 for the current phase", phases, "phase")
+        yield _metric("ready", "1 while the readiness probe passes", status["ready"])
+        yield _metric("usable", "1 while a job can run here", status["usable"])
+        yield _metric("blocker", "1 for each fault of this node that blocks jobs", codes, "code")
+        yield _metric("fabric_verdict", "1 for the latest verdict", verdicts, "verdict")
+        yield _metric("fabric_healthy", "0 if pending, failed or degraded", fabric["healthy"])
+        yield _metric("peers_expected", "Other members of the clique", len(links))
+        yield _metric("peers_connected", "Those that are linked", links.count(Link.CONNECTED))
+        yield _metric("peers_absent", "Nodes with a slot but no pod", len(status["absent"]))
+        yield _metric("restarts_total", "Restarts of IMEX", daemon["restarts"], "cause")
+        yield _metric("restart_waiting_seconds", "How long a restart has waited for jobs", waited)
         if (seconds := status["time_to_ready"]) is not None:
-            yield gauge("imexd_time_to_ready_seconds", "From start to first readiness", seconds)
-        yield _by(
-            counter("imexd_api_errors", "Failed API requests; 0 is no answer", labels=["code"]),
-            {"0": 0, **self._api_errors},
+            yield _metric("time_to_ready_seconds", "From start to first readiness", seconds)
+        yield _metric(
+            "api_errors_total", "Failed requests; 0 is no answer", self._api_errors, "code"
         )
-        yield _by(
-            gauge("imexd_supervisor_info", "imexd's own version", labels=["version"]),
-            {status["supervisor"]["version"]: 1},
+        yield _metric("supervisor_info", "imexd's version", {supervisor["version"]: 1}, "version")
+        yield _metric("supervisor_restarts_total", "Supervisors replaced", supervisor["restarts"])
+        yield _metric("incidents_total", "Faults that began", status["incident_counts"], "code")
+        yield _metric(
+            "import_errors_total", "Failed imports in IMEX's log", daemon["import_errors"]
         )
-        replaced = status["supervisor"]["restarts"]
-        yield counter(
-            "imexd_supervisor_restarts", "Supervisors replaced under one holder", replaced
-        )
-        yield _by(
-            counter("imexd_incidents", "Faults that began", labels=["code"]),
-            status["incident_counts"],
-        )
-        failed = status["daemon"]["import_errors"]
-        yield counter("imexd_import_errors", "Failed imports that IMEX logged", failed)
 
 
 def render(status: Status, api_errors: Mapping[str, int]) -> bytes:

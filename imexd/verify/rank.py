@@ -63,7 +63,12 @@ class Rank:
                 reply["problem"] = asdict(problem)
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "imexd.verify.cuda"]
+            command = [
+                sys.executable,
+                "-I" if sys.flags.isolated else "-P",
+                "-m",
+                "imexd.verify.cuda",
+            ]
             process = Group(command, os.environ, {0: theirs.fileno(), 1: 2})
         self._child = process, Link(await UNIXSocketStream.from_socket(ours))
         reply |= await self._ask_child({"do": "export"}, anyio.current_time() + within / 2)

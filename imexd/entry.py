@@ -32,7 +32,7 @@ def compute_domain_daemon() -> None:
 
 
 def _become_holder(arguments: list[str], *, alone: bool) -> None:
-    """Returns if this process is to be something else, or the full command line must explain."""
+    """Returns only if this process is to be a supervisor, or to print the help."""
     from imexd.holder import wire
 
     def setting(flag: str, variable: str) -> str:
@@ -45,15 +45,24 @@ def _become_holder(arguments: list[str], *, alone: bool) -> None:
     socket_path = setting("--holder", "IMEXD_HOLDER")
     attaches = not alone and (socket_path or wire.CHILD_VARIABLE in os.environ)
     flags = {word.partition("=")[0] for word in arguments if word.startswith("-")}
-    if attaches or flags & {"-h", "--help"} or (alone and flags - {"--holder", "--state-dir"}):
+    if attaches or flags & {"-h", "--help"}:
         return
+    if alone and flags - {"--holder", "--state-dir"}:
+        from imexd.cli.main import build_parser
+
+        build_parser("hold").parse_args(arguments)  # exits on wrong usage
     from imexd.holder.loop import Loop
 
     state_dir = wire.state_dir(setting("--state-dir", "IMEXD_STATE_DIR"), socket_path)
     try:
         loop = Loop(state_dir, socket_path, with_supervisor=not alone)
-    except OSError:
-        return
+    except OSError as error:
+        from imexd.cli.hold import refusal
+        from imexd.cli.run import leave_last_words
+
+        problem = refusal(error, state_dir).problem
+        leave_last_words(problem, os.environ)
+        sys.exit(f"imexd: {problem}")
     sys.exit(loop.run())
 
 
@@ -65,7 +74,8 @@ def _run(module: str, arguments: list[str]) -> None:
     except (Exception, SystemExit) as error:
         if wire.CHILD_VARIABLE in os.environ:  # so that the probe can say why
             usage = str(error.code) if isinstance(error, SystemExit) else ""
-            last_words = {"is": "quit", "status": usage, "why": " ".join(repr(error)[:300].split())}
+            cause, fix = " ".join(repr(error)[:300].split()), "if this lasts, read the log"
+            last_words = {"is": "quit", "status": usage, "why": cause, "cause": cause, "fix": fix}
             os.write(wire.CHILD_DESCRIPTOR, wire.pack(last_words))
         raise
     sys.exit(status)

@@ -31,6 +31,7 @@ def replace(path: Path, text: str, setting: str) -> bool:
     draft = path.with_name(f".{path.name}.new")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        draft.unlink(missing_ok=True)  # whatever a crash or a person has left there
         draft.write_bytes(data)
         os.replace(draft, path)
     except OSError as error:

@@ -112,9 +112,13 @@ def run_blocking(calls: Mapping[K, Callable[[], T]], within: float) -> dict[K, T
             results[key] = error
 
     deadline = time.monotonic() + within
-    threads = [threading.Thread(target=call, args=(key,), daemon=True) for key in calls]
-    for thread in threads:
-        thread.start()
+    threads = []
+    for key in calls:
+        try:
+            (thread := threading.Thread(target=call, args=(key,), daemon=True)).start()
+            threads.append(thread)
+        except RuntimeError as error:  # the node is out of processes
+            results[key] = error
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
     return dict(results)

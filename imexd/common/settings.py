@@ -141,6 +141,11 @@ class Settings:
     expect_nodes: int = _setting(1, _node_count, "members to wait for before the first start")
     expect_fabric: bool = _setting(False, boolean, "treat no fabric as an error")
     ready_when: str = _setting("local", _one_of("local", "peers"), "local or peers")
+    restart: str = _setting(
+        "at-once",
+        _one_of("at-once", "when-idle"),
+        "when a changed nodes file is applied: at-once, or when-idle to wait for jobs",
+    )
     driver_root: Path | None = _setting(
         None, lambda text: Path(text).absolute(), "where NVIDIA's binaries and libraries are"
     )

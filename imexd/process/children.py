@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 import anyio
@@ -20,39 +20,6 @@ MOST_STUCK_CALLS = 2
 class Result(NamedTuple):
     status: int | None  # None: it timed out
     output: bytes
-
-
-class Call:
-    def __init__(self, child: Child, limit: int, over: asyncio.Event) -> None:
-        self._child, self._limit, self._over = child, limit, over
-        self._output = bytearray()
-
-    def drain(self) -> bool:
-        """Take all that the pipe holds, which may be 1 MiB. Returns whether more can come."""
-        chunk = None
-        while len(self._output) <= self._limit and (chunk := self._child.read()):
-            self._output.extend(chunk)
-        if len(self._output) > self._limit:
-            self._over.set()
-            return False
-        return chunk is None
-
-    async def finishes(self, within: float) -> bool:
-        """Waits for the child, and not for the pipe's end: an orphan may keep that open."""
-        if self._child.status is None:
-            with anyio.move_on_after(within):
-                await self._over.wait()
-        return self._child.status is not None or self._over.is_set()
-
-    def result(self) -> Result:
-        self.drain()
-        if len(self._output) > self._limit:
-            raise ImexdError(
-                "too-large",
-                f"{self._child.name} printed more than the limit of {self._limit // MIB} MiB",
-                "run it by hand to see what it prints",
-            )
-        return Result(self._child.status, bytes(self._output))
 
 
 class Children:
@@ -78,29 +45,36 @@ class Children:
         return await self.collect(self.spawn(command), within=within, limit=limit)
 
     async def collect(self, child: Child, *, within: float, limit: int = MIB) -> Result:
-        with self.follow(child, limit) as call:
-            await call.finishes(within)
-            return call.result()
-
-    @contextlib.contextmanager
-    def follow(self, child: Child, limit: int = MIB) -> Iterator[Call]:
-        """Gathers the child's output, and kills it if it is still there at the end."""
-        call = Call(child, limit, self._living.get(child.pid, (child, asyncio.Event()))[1])
+        """Waits for the child's end, and not for its pipe's, which an orphan may keep open."""
+        output, over = bytearray(), self._living.get(child.pid, (child, asyncio.Event()))[1]
         loop = asyncio.get_running_loop()  # a task for each pipe would cost more than the call
 
-        def pump() -> None:
-            if not call.drain():
+        def drain() -> None:
+            """Takes all that the pipe holds, which can be 1 MiB."""
+            chunk = None
+            while len(output) <= limit and (chunk := child.read()):
+                output.extend(chunk)
+            if chunk is not None:
                 loop.remove_reader(child.output)
+            if len(output) > limit:
+                over.set()
 
         try:
-            loop.add_reader(child.output, pump)
-            yield call
+            loop.add_reader(child.output, drain)
+            if child.status is None:
+                with anyio.move_on_after(within):
+                    await over.wait()
+            drain()
         finally:
             loop.remove_reader(child.output)
             os.close(child.output)
             if child.status is None:
                 child.kill()
                 self._abandoned.append(child)
+        if len(output) > limit:
+            cause = f"{child.name} printed more than the limit of {limit // MIB} MiB"
+            raise ImexdError("too-large", cause, "run it by hand to see what it prints")
+        return Result(child.status, bytes(output))
 
     def reap(self) -> None:
         # Only PID 1 inherits orphans. Otherwise leave alone what a kubeconfig plugin started.

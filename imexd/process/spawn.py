@@ -29,6 +29,7 @@ class Child:
     def __init__(self, command: Command) -> None:
         self.name, self.started_at = command.name, time.monotonic()
         self.status: int | None = None  # negative for a signal
+        self.was_starved = False  # known once it has had to be killed
         self.output, theirs = os.pipe()
         try:
             self._group = Group(command.arguments, command.environment, {1: theirs, 2: theirs})
@@ -45,6 +46,7 @@ class Child:
 
     def kill(self) -> None:
         if self.status is None:
+            self.was_starved = self._is_starved()
             self._group.send(signal.SIGKILL)
 
     def reaped(self, wait_status: int) -> None:
@@ -59,7 +61,7 @@ class Child:
         except BlockingIOError:
             return None
 
-    def is_starved(self) -> bool:
+    def _is_starved(self) -> bool:
         """Whether it has spent most of its life waiting for a CPU."""
         with contextlib.suppress(OSError, IndexError):
             waited = int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[1]) / 1e9

@@ -1,4 +1,4 @@
-"""Set structlog up for `run`."""
+"""Set structlog up for the commands that run as a service."""
 
 import contextlib
 import functools
@@ -8,8 +8,10 @@ import queue
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
+from imexd.common.problem import Problem
 from imexd.common.settings import Settings
 
 BACKLOG = 4096  # lines
@@ -70,7 +72,8 @@ class Stderr:
                 self._copy.replace(f"{self._copy}.1")
 
 
-def configure(settings: Settings) -> Stderr:
+@contextlib.contextmanager
+def configured(settings: Settings, first_warnings: list[Problem]) -> Iterator[None]:
     import structlog
 
     terminal, stderr = sys.stderr.isatty(), Stderr(settings.state_dir / LOG_FILE)
@@ -87,4 +90,9 @@ def configure(settings: Settings) -> Stderr:
         logger_factory=lambda *_: stderr,
         cache_logger_on_first_use=True,
     )
-    return stderr
+    for problem in first_warnings:
+        structlog.get_logger().warning(problem.cause, code=problem.code, fix=problem.fix)
+    try:
+        yield
+    finally:
+        stderr.flush(1)

@@ -1,1 +1,1 @@
-"""The phases, the decision, and the loop that carries it out."""
+"""`imexd run`: the loop of watch/, plus all that acts on IMEX, the machine and the cluster."""

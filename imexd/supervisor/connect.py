@@ -9,7 +9,7 @@ from imexd.common.runtime import Runtime
 from imexd.common.settings import Settings
 from imexd.peers.model import PeerSource, Roster, View
 from imexd.peers.saved import Saved
-from imexd.report.publisher import Nobody, Publisher
+from imexd.report.publisher import Publisher
 
 if TYPE_CHECKING:
     from imexd.kube.api import Api
@@ -35,7 +35,7 @@ def connect(
         from imexd.peers.file.source import FilePeers
 
         source = FilePeers(settings, given_nodes_file, runtime, adopted, changed)
-        return Connections(source, Nobody(), {})
+        return Connections(source, Publisher(), {})
     from imexd.kube.api import Api
     from imexd.peers.cluster import ClusterPeers
     from imexd.peers.own_pod import OwnPod
@@ -47,6 +47,6 @@ def connect(
         ClusterPeers(settings, api, pod, runtime, saved, adopted, changed),
         Outbox(api, pod, runtime, trouble, label_node=settings.label_node)
         if settings.may_patch_pod
-        else Nobody(),
+        else Publisher(),
         api.errors,
     )

@@ -1,253 +1,243 @@
-"""The loop: apply the events, decide, act, report. It never waits, so any clock can run it."""
+"""The supervisor's loop: it carries out the policy's actions, and keeps the cluster informed."""
 
-import json
-import math
-import os
+import contextlib
 import signal
-from collections import deque
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import structlog
 
-from imexd.common.problem import ImexdError
-from imexd.common.records import compact, versioned
-from imexd.common.runtime import Runtime
+from imexd.common.problem import ImexdError, Problem
+from imexd.common.records import compact
 from imexd.common.settings import Settings
-from imexd.holder.wire import BEAT
-from imexd.nvidia.fabric.history import FabricHistory
+from imexd.holder import wire
 from imexd.nvidia.fabric.verdict import Verdict
+from imexd.nvidia.imex import failures
 from imexd.nvidia.imex.config import Config
-from imexd.nvidia.tools import IMEX
+from imexd.nvidia.imex.log import DaemonLog, last_errors
 from imexd.peers import saved
-from imexd.peers.model import Candidate
+from imexd.peers.model import Candidate, View
+from imexd.policy import describe, memory
+from imexd.policy.decide import Action, Decision, decide
+from imexd.policy.events.base import Event
+from imexd.policy.events.node import Troubled, ViewChanged
+from imexd.policy.events.running import ImexLogged, Signalled
+from imexd.policy.events.runs import HolderSaid, Started, Stopping
+from imexd.policy.proofs import Hung, Proof
+from imexd.policy.state import Question
+from imexd.process.spawn import CANNOT_EXECUTE_FIX
 from imexd.status import published
+from imexd.status.model import Cause, Phase, Status
 from imexd.supervisor.connect import connect
-from imexd.supervisor.effects.files import FileKeeper, Running, Wanted, history_path
-from imexd.supervisor.effects.holder import HolderLink
-from imexd.supervisor.effects.machine import Machine
-from imexd.supervisor.effects.narrator import Narrator
-from imexd.supervisor.effects.reports import Reports
-from imexd.supervisor.policy import describe, events, memory
-from imexd.supervisor.policy.apply import apply, is_routine
-from imexd.supervisor.policy.decide import Action, Decision, decide, questions
-from imexd.supervisor.policy.events import Event, Question
-from imexd.supervisor.policy.state import State
+from imexd.supervisor.imex_files import ImexFiles, Running
+from imexd.supervisor.machine import Machine
+from imexd.watch.loop import Loop, World, holder_troubles
 
 if TYPE_CHECKING:
     from imexd.kube.api import Api
 
 log = structlog.get_logger()
 
-_LATE = 1  # a turn that comes this much after its time has been frozen or starved
-_BEAT_LEEWAY = 0.1  # a beat shares any turn this close to its time: waking is most of an idle cost
-_FAREWELL = 3  # how long a stop waits for the API server
+_TIME_TO_LEAVE = 3  # how long a stop waits for the API server
+_TIME_TO_WRITE_ITS_LOG, _HANG_GRACE = 0.5, 1
 
 
-class World(NamedTuple):
-    """All that a supervisor touches."""
+class Supervisor(Loop):
+    observing = False
 
-    runtime: Runtime
-    holder: HolderLink
-    machine: Machine
-    ask: Callable[[Question], None]  # has a watcher find out, and post the answer
-    wake: Callable[[], None]  # asks for a turn, from any thread
-    api: "Api | None" = None
-
-
-class Supervisor:
     def __init__(
-        self, settings: Settings, config: Config | None, world: World, began_at: float
+        self,
+        settings: Settings,
+        config: Config | None,
+        world: World,
+        machine: Machine,
+        began_at: float,
+        api: "Api | None" = None,
     ) -> None:
-        """`config` is None if it is spoilt, which only an adopted IMEX can bear."""
-        self._settings, self._world = settings, world
-        self._events: deque[Event] = deque()
-        self._name, self._pod = (
-            settings.node_name or os.uname().nodename,
-            saved.pod_identity(settings),
+        """`config` is None if the file is faulty, which an IMEX that already runs can bear."""
+        super().__init__(settings, world, machine, began_at)
+        state, self._machine, self._api = self.state, machine, api
+        self._pod, self._saved = saved.pod_identity(settings), machine.load_saved()
+        if self._saved.pod_uid == self._pod:  # this container has been restarted
+            state.fabric.last_clique = state.fabric.last_clique or self._saved.clique or None
+            state.has_started |= self._saved.roster is not None
+        state.configured_nodes_file = (
+            str(config.given_nodes_file or "") if config else state.given_file
         )
-        self._saved = world.machine.load_saved()
-        state = self.state = self._recall(began_at)
-        given_file = config.given_nodes_file if config else None
-        if not config and state.run and state.run.launch.given_nodes_file:
-            given_file = Path(state.run.launch.given_nodes_file)
-        self._source, self._publisher, self.api_errors = connect(
-            settings,
-            given_file,
-            world.runtime,
-            self._saved,
-            state.view.roster,
-            lambda view: self.post(events.ViewChanged(view)),
-            lambda problem: self.post(events.Troubled("outbox", (problem,) if problem else ())),
-            world.api,
-        )
-        self._files = FileKeeper(settings, config, world.machine, world.runtime, self.post)
-        self._narrator = Narrator(self._publisher, state.run)
-        self.reports = Reports(settings, world.holder, world.machine, str(given_file or ""))
-        self.decision: Decision | None = None
-        self._has_fabric: bool | None = None
-        self._joined: Candidate | None = None
-        self._has_news = True
-        self._reported: tuple[object, ...] = ()
-        self._beat_at, self._turn_at = 0.0, math.inf
+        self._files = ImexFiles(settings, config, machine, world.runtime, self.post)
+        self._keepers.append(self._files)
+        self._imex_log = DaemonLog()
+        self._shared: dict[str, str] = {}
+        self._connect()
+        if last_end := world.holder.greeting["last_end"]:
+            log.info(f"the last supervisor {last_end}")
+        self.hear(world.holder.greeting)
 
-    def post(self, event: Event) -> None:
-        self._events.append(event)
-        self._world.wake()
-
-    def turn(self) -> float | None:
-        """Returns when it wants its next turn, if no event comes; or None if its work is done."""
-        state, now = self.state, self._world.runtime.now()
-        self._apply(events.Woke(self._world.runtime.wall(), now > self._turn_at + _LATE), now)
-        if self._beat_at - _BEAT_LEEWAY <= now:
-            self._beat(now)
-        while self._events:
-            self._apply(self._events.popleft(), now)
-        decision = decide(state, self._settings, now)
-        while decision.action not in (None, Action.EXIT, Action.GIVE_UP):
-            self._act(decision, now)
-            decision = decide(state, self._settings, now)
-        self._follow_fabric()
-        wake_at = decision.wake_at
-        for question, at in questions(state).items():
-            if at <= now:
-                self._apply(events.Asked(question), now)
-                self._world.ask(question)
-                wake_at = min(wake_at, now + self._settings.ctl_timeout)
-            else:
-                wake_at = min(wake_at, at)
-        if wake_at > self._beat_at + _BEAT_LEEWAY:
-            wake_at = self._beat_at
-        if self._has_news or self._outlook(decision, now) != self._reported:
-            self._report(decision, now)
-            self._has_news, self._reported = False, self._outlook(decision, now)
-        self.decision, self._turn_at = decision, wake_at
-        return None if decision.action else wake_at
-
-    def leave(self) -> None:
-        """For good: IMEX has ended."""
-        self._source.close(max(0.3, min(_FAREWELL, self._settings.stop_timeout)))
-        self._publisher.close(1)
-        self._files.close(0.5)
-
-    def detach(self) -> None:
-        """Another supervisor will follow, and nobody should notice."""
-        self._publisher.detach(1)
-        self._files.close(0.5)
-
-    def _recall(self, began_at: float) -> State:
-        settings, world, now = self._settings, self._world, self._world.runtime.now()
-        same_pod = self._saved.pod_uid == self._pod
-        seen = self._saved.clique if same_pod and self._saved.clique else None
-        state = State(FabricHistory(settings.expect_fabric, seen), began_at, watching_since=now)
-        state.has_started = same_pod and self._saved.roster is not None
-        if record := world.holder.greeting["record"]:
-            memory.adopt(state, json.loads(record), now)
-        elif past := versioned(world.machine.read(history_path(settings)), memory.FORMAT):
-            memory.recall_history(state, past, self._pod, world.runtime.wall())
-        return state
-
-    def _apply(self, event: Event, now: float) -> None:
-        if not is_routine(self.state, event):
-            self._has_news = True
-            log.debug("event", what=event)
-        apply(self.state, event, self._settings, now)
-        if self.state.run and isinstance(event, events.HolderSaid):
-            self._narrator.daemon(self.state.run)  # this turn's next event may be its end
-
-    def _outlook(self, decision: Decision, now: float) -> tuple[object, ...]:
-        """All that a report holds and that time alone can change."""
-        timed = describe.is_catching_up, describe.is_steadily_usable
-        return decision.phase, decision.reason, decision.check, *(f(self.state, now) for f in timed)
-
-    def _beat(self, now: float) -> None:
-        self._beat_at = now + BEAT
-        self._world.holder.send("beat")
-        if self.reports.latest:
-            self.reports.keep_status_file()
-        problems = self.reports.problems + self._files.stall(now)
-        if problems != self.state.troubles.get("disk", ()):
-            self._apply(events.Troubled("disk", problems), now)
-
-    def _act(self, decision: Decision, now: float) -> None:
-        """Each order goes to the holder with the record of it, so a successor knows of both."""
-        state, holder = self.state, self._world.holder
-        if decision.action is Action.PREPARE:
-            assert state.roster
-            self._apply(events.Asked(Question.LAUNCH), now)
-            self._files.prepare(
-                state.roster, state.view.given_signature, skip_recovery=state.skips_recovery
+    def hear(self, message: wire.Message) -> None:
+        if message["is"] == "output":
+            news = self._imex_log.feed(wire.raw(message["text"]), int(message["missed"]))
+            if any(news) or not self.state.serving:
+                self.post(ImexLogged(*news))
+        elif message["is"] == "state":
+            self.post(holder_troubles(message))
+            self.post(
+                HolderSaid(
+                    int(message["run"]),
+                    int(message["pid"]) if message["pid"] else None,
+                    self._how_it_ended(message),
+                    spawned=not message["error"],
+                    killed=bool(message["killed"]),
+                    closing=bool(message["closing"]),
+                    supervisor_restarts=int(message["restarts"]),
+                )
             )
+
+    def finish(self) -> None:
+        if self.decision and self.decision.action in (Action.EXIT, Action.GIVE_UP):
+            self._source.close(max(0.3, min(_TIME_TO_LEAVE, self.settings.stop_timeout)))
+            self._publisher.close(1)
+        else:  # another supervisor follows, and keeps our place in the clique
+            self._publisher.detach(_TIME_TO_LEAVE if self.state.holder_lost else 1)
+        super().finish()
+
+    def _connect(self) -> None:
+        given_file = self._source_file = self.state.given_file
+        self._source, self._publisher, self.api_errors = connect(
+            self.settings,
+            Path(given_file) if given_file else None,
+            self._world.runtime,
+            self._saved,
+            self.state.view.roster,
+            lambda view: self.post(ViewChanged(view, given_file)),
+            lambda problem: self.post(Troubled("outbox", (problem,) if problem else ())),
+            self._api,
+        )
+        self._narrator.announce = self._publisher.announce
+        self._joined: Candidate | None = None
+
+    def _how_it_ended(self, message: wire.Message) -> Problem | None:
+        if message["error"]:
+            return Problem("cannot-execute", message["error"], CANNOT_EXECUTE_FIX)
+        if not message["exit"]:
+            return None
+        self._imex_log.finish()
+        state = self.state
+        return failures.explain(
+            int(message["exit"]),
+            last_errors(wire.raw(message["last_output"])),
+            served=bool(state.run and state.run.was_ready),
+            imex=state.version,
+            driver=state.gpus.driver if state.gpus else "",
+            device_problems=state.troubles.get("devices", ()),
+        )
+
+    def _apply(self, event: Event) -> None:
+        super()._apply(event)
+        state = self.state
+        if state.run and isinstance(event, HolderSaid):
+            self._narrator.run(state.run)  # the next event of this turn may be its end
+        if state.given_file != self._source_file:  # the next IMEX follows another nodes file
+            self._source.close(0)
+            super()._apply(ViewChanged(View(), state.given_file))
+            self._connect()
+
+    def _decide(self) -> Decision:
+        return decide(self.state)
+
+    def _act(self, decision: Decision) -> None:
+        state = self.state
+        if decision.action is Action.LOOK_AT_GIVEN_FILE:
+            self._ask(Question.GIVEN_FILE)
+        elif decision.action is Action.PREPARE:
+            assert state.roster
+            skip = state.ended_by is Cause.RECOVERY
+            self._files.prepare(self._ask(Question.LAUNCH), state.roster, skip_recovery=skip)
         elif decision.action is Action.START:
             assert state.prepared
-            try:
-                command = self._world.machine.command(IMEX, "-c", state.prepared.launch.config_path)
-            except ImexdError as error:
-                self._apply(events.NotPrepared(error.problem), now)
-                return
-            self._apply(events.Started(), now)
-            holder.start(command, self._settings.stop_timeout, compact(memory.record(state)))
+            arguments = "\0".join(state.prepared.arguments)
+            environment = "\0".join(map("=".join, state.prepared.environment.items()))
+            grace = str(self.settings.stop_timeout)
+            self._order(
+                Started(), "start", arguments=arguments, environment=environment, grace=grace
+            )
         elif decision.action is Action.SIGNAL:
-            self._apply(events.Signalled(), now)
-            holder.signal(signal.SIGUSR1, compact(memory.record(state)))
+            self._order(Signalled(), "signal", number=str(signal.SIGUSR1.value))
             log.info("asked nvidia-imex to resolve names and read TLS files again")
-        elif stop := decision.stop:
-            self._apply(events.Stopping(stop.cause, stop.reason), now)
-            delay, grace = stop.timing(self._settings)
-            holder.stop(delay, grace, record := compact(memory.record(state)))
-            if delay:  # it writes its verbose log, which is the only witness of a hang
-                holder.signal(signal.SIGHUP, record)
+        elif decision.stop:
+            self._stop(decision.stop.proof)
+
+    def _stop(self, proof: Proof) -> None:
+        """The only place that ends IMEX."""
+        if isinstance(proof, Hung):  # SIGHUP has it write its verbose log, the only trace of a hang
+            grace = str(min(_HANG_GRACE, self.settings.stop_timeout))
+            self._order(Stopping(proof), "stop", delay=str(_TIME_TO_WRITE_ITS_LOG), grace=grace)
+            self._world.holder.send("signal", number=str(signal.SIGHUP.value))
+        else:
+            self._order(Stopping(proof), "stop", delay="0", grace=str(self.settings.stop_timeout))
+
+    def _order(self, event: Event, kind: str, **fields: str) -> None:
+        """The order and the record of it are one message, so a successor finds both or neither."""
+        self._apply(event)
+        self._world.holder.send(kind, fields, record=compact(memory.record(self.state)))
+
+    def _publish(self, decision: Decision, status: Status) -> None:
+        state, run = self.state, self.state.run
+        kept = run if run and not run.stop_reason else None
+        self._source.keep(kept.roster if kept else None)
+        self._follow_fabric()
+        self._files.keep_for(
+            Running(kept.launch, kept.roster, kept.skips_recovery) if kept else None
+        )
+        self._want_side_files(decision)
+        if run:
+            self._narrator.run(run)
+        catching_up = describe.is_catching_up(state)
+        if catching_up and not run and not decision.action:
+            return  # on a node without a fabric, `check` keeps the last supervisor's answer
+        about, query = (str(run.number), self._files.query) if run else (wire.NO_DAEMON, "")
+        self.reports.set(state, decision, status, about, query)
+        if not catching_up:
+            self._source.set_serving(decision.check)
+            self._publisher.publish(published.from_status(status, self.settings.domain_name))
+            self._publisher.set_usable(describe.is_steadily_usable(state))
 
     def _follow_fabric(self) -> None:
         fabric, candidate = self.state.fabric, self.state.candidate
-        if fabric.seen or fabric.expected or not fabric.unread:
-            has_fabric = fabric.reading.verdict is not Verdict.NO_FABRIC
-            if has_fabric != self._has_fabric:
-                self._has_fabric = has_fabric
-                self._source.prepare(has_fabric=has_fabric)
+        if fabric.latest:
+            self._source.prepare(has_fabric=fabric.latest.value.verdict is not Verdict.NO_FABRIC)
         if candidate and candidate != self._joined:
             self._joined = candidate
             log.info("joining", clique=candidate.clique, tray=candidate.tray)
             self._source.join(candidate)
 
-    def _report(self, decision: Decision, now: float) -> None:
-        state, run = self.state, self.state.run
-        warnings, usable = describe.warnings(state, decision), describe.is_usable(state, decision)
-        catching_up = describe.is_catching_up(state, now)
-        faults = None if catching_up else describe.faults(state, decision, warnings)
-        self._apply(events.Reported(decision.ready, usable, faults), now)
-        status = describe.status(
-            state,
-            decision,
-            warnings,
-            self._name,
-            os.getpid(),
-            self._settings.http and self._settings.http[1],
-        )
-        self._files.want(self._wanted_files())
-        self._source.keep(run.roster if run and not run.stop_reason else None)
-        if run:
-            self._narrator.daemon(run)
-        if decision.action is not Action.GIVE_UP:  # that is logged last, as an error
-            self._narrator.decision(decision)
-        self._narrator.warnings(warnings)
-        if state.fabric.unread and not run and not decision.action and catching_up:
-            return  # the last supervisor's verdict stands until there is a better one
-        self.reports.report(state, status, memory.record(state), check=decision.check)
-        if not catching_up:
-            self._source.set_serving(decision.check)
-            self._publisher.publish(published.from_status(status, self._settings.domain_name))
-            self._publisher.set_usable(describe.is_steadily_usable(state, now))
-
-    def _wanted_files(self) -> Wanted:
-        state, run, running = self.state, self.state.run, None
+    def _want_side_files(self, decision: Decision) -> None:
+        """Files that IMEX can start without. They share the threads of other such files."""
+        run, clique, earlier = self.state.run, self.state.fabric.clique, self._saved
         if run and not run.stop_reason:
-            running = Running(run.launch, run.roster, run.skips_recovery, bool(run.state))
             self._saved = saved.Saved(self._pod, run.roster.clique, run.roster)
-        elif (clique := state.fabric.clique) and self._saved.pod_uid in ("", self._pod):
-            earlier = self._saved.roster if self._saved.clique == clique else None
-            self._saved = saved.Saved(self._pod, clique, earlier)
-        # An earlier pod's map must not pass for ours.
-        place = self._saved if state.fabric.clique and self._saved.pod_uid == self._pod else None
-        return Wanted(running, place, memory.history(state, self._pod))
+        elif clique and earlier.pod_uid in ("", self._pod):
+            roster = earlier.roster if earlier.clique == clique else None
+            self._saved = saved.Saved(self._pod, clique, roster)
+        if clique and self._saved.pod_uid == self._pod:  # an earlier pod's must not pass for ours
+            path = str(saved.path_for(self.settings))
+            self._history_keeper.want(
+                path, self._saved, partial(self._machine.store_saved, self._saved)
+            )
+        # Two pods of a node share NVIDIA's folder. It is for the one whose IMEX answers.
+        shared = run.launch.shared_files if run and run.answers.last_state else {}
+        for path in self._shared.keys() - shared.keys():
+            self._history_keeper.release(path)
+        for path, text in shared.items():
+            self._history_keeper.want_text(path, text, "IMEXD_NODES_FILE")
+        self._shared = shared
+        no_fabric = decision.phase is Phase.NO_FABRIC
+        marker = self.settings.null_marker
+        self._status_keeper.want(str(marker), no_fabric, partial(self._mark, marker, no_fabric))
+
+    def _mark(self, marker: Path, no_fabric: bool) -> None:
+        if no_fabric:
+            with contextlib.suppress(ImexdError):  # only the shell entrypoint's probes read it
+                self._machine.replace(str(marker), "", "IMEXD_NULL_MARKER")
+        else:
+            self._machine.remove(marker)

@@ -1,139 +1,89 @@
-"""The supervisor in the real world: an event loop, signals, children and the HTTP port."""
+"""The supervisor on the real clock."""
 
-import gc
-import itertools
-import signal
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 import anyio
 import structlog
 
-from imexd.common.pacing import doubling
-from imexd.common.problem import Problem, unexpected
+from imexd.common.problem import Problem
 from imexd.common.runtime import Runtime
 from imexd.common.settings import Settings
+from imexd.holder import wire
+from imexd.nvidia.imex import command_socket
 from imexd.nvidia.imex.config import Config
-from imexd.process.children import open_children
+from imexd.policy.answers import Inspection
+from imexd.policy.decide import Action, Decision
+from imexd.policy.events.node import Troubled
+from imexd.policy.state import Run
 from imexd.process.spawn import Child
-from imexd.status.gate import SOCKET_FILE
-from imexd.supervisor.effects.holder import HolderLink
-from imexd.supervisor.effects.machine import Machine
-from imexd.supervisor.gate import Gate
-from imexd.supervisor.loop import Supervisor, World
-from imexd.supervisor.policy import events
-from imexd.supervisor.policy.decide import Action
-from imexd.supervisor.wakeup import Wakeup
-from imexd.supervisor.watchers.holder import HolderWatch
-from imexd.supervisor.watchers.questions import Questions
+from imexd.supervisor.loop import Supervisor
+from imexd.supervisor.machine import Machine
+from imexd.watch import realtime
+from imexd.watch.holder_link import HolderLink
+from imexd.watch.loop import World
 
 log = structlog.get_logger()
 
-_START_UP, _COLLECT_EVERY = 15, 30
-_DETACH_SIGNALS = signal.SIGTERM, signal.SIGINT
-
 
 def run(
-    settings: Settings,
-    config: Config | None,
-    link: HolderLink,
-    early_smi: Child | None,
-    misspelt: list[Problem],
-) -> Problem | None:
-    """Supervise until replaced or told to stop. Returns the fault, if one made it give up."""
-    for problem in misspelt:
-        log.warning(problem.cause, code=problem.code, fix=problem.fix)
-    if settings.http and not link.greeting["pid"]:
-        from imexd.report import http
-
-        http.listen(*settings.http).close()  # with no IMEX at stake, a wrong port is fatal
+    settings: Settings, config: Config | None, link: HolderLink, early_smi: Child | None
+) -> Decision | None:
+    """Supervise until replaced or told to stop. Returns the last decision."""
     supervisor = anyio.run(_supervise, settings, config, link, early_smi)
-    for number in _DETACH_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # a second one must not spoil the exit status
-    link.drop_readiness()
-    decision = supervisor.decision
-    if not decision or not decision.action:
-        supervisor.detach()
-        return None
-    supervisor.leave()
-    if decision.action is Action.EXIT:
-        return None
-    log.error(decision.reason.cause, code=decision.reason.code, fix=decision.reason.fix)
-    return decision.reason
+    supervisor.finish()
+    if (decision := supervisor.decision) and decision.action is Action.GIVE_UP:
+        log.error(decision.reason.cause, code=decision.reason.code, fix=decision.reason.fix)
+    return decision
 
 
 async def _supervise(
     settings: Settings, config: Config | None, link: HolderLink, early_smi: Child | None
 ) -> Supervisor:
-    wakeup = Wakeup()
+    wakeup, inspector = realtime.Wakeup(), _Inspector(link)
+    world = World(Runtime(), link, wakeup.set)
+    supervisor = Supervisor(settings, config, world, Machine(settings), link.opened_at)
 
-    def ask(question: events.Question) -> None:
-        questions.ask(question, supervisor.state.run)
+    def hear(message: wire.Message) -> None:
+        (inspector if message["is"] == "inspect" else supervisor).hear(message)
 
-    async def detach_on(signals: AsyncIterator[signal.Signals]) -> None:
-        await anext(signals)
-        if supervisor.state.closing:
-            return  # the whole pod is stopping, so stay to say farewell
-        tasks.cancel_scope.cancel()
+    def report(problems: tuple[Problem, ...]) -> None:
+        supervisor.post(Troubled("socket", problems))
 
-    async def follow_holder() -> None:
-        await holder.follow()
-        supervisor.turn()  # its last words may have been that IMEX has stopped
-        tasks.cancel_scope.cancel()
+    async def keep_socket(run: Run) -> None:
+        try:
+            await command_socket.keep_reachable(run.launch.files[run.launch.config_path], report)
+        finally:
+            report(())
 
-    world = World(Runtime(), link, Machine(settings), ask, wakeup.set)
-    supervisor = Supervisor(settings, config, world, link.opened_at)
-    holder = HolderWatch(link, supervisor.state, supervisor.post)
-    gate = Gate(supervisor)
-    with anyio.open_signal_receiver(*_DETACH_SIGNALS) as signals:
-        async with (
-            open_children(*filter(None, [early_smi])) as children,
-            anyio.create_task_group() as tasks,
-        ):
-            questions = Questions(settings, children, holder, tasks, supervisor.post, early_smi)
-            tasks.start_soon(detach_on, signals)
-            tasks.start_soon(follow_holder)
-            tasks.start_soon(_collect_garbage)
-            serve = partial(gate.serve_socket, settings.state_dir / SOCKET_FILE)
-            tasks.start_soon(_keep_serving, supervisor, "gate", "serving `imexd wait`", serve)
-            if settings.http:
-                serve = partial(_serve_http, supervisor, gate, *settings.http)
-                tasks.start_soon(_keep_serving, supervisor, "http", "serving HTTP", serve)
-            while (wake_at := supervisor.turn()) is not None:
-                gate.turned()
-                await wakeup.wait(wake_at - time.monotonic())
-            tasks.cancel_scope.cancel()
+    def jobs() -> realtime.Jobs:
+        run = supervisor.state.run  # before IMEX is ready, it has yet to make its socket itself
+        return {run.number: partial(keep_socket, run)} if run and run.was_ready else {}
+
+    turns = partial(realtime.take_turns, supervisor, wakeup, inspector.inspect, early_smi, jobs)
+    await realtime.serve(supervisor, link, hear, turns)
     return supervisor
 
 
-async def _serve_http(supervisor: Supervisor, gate: Gate, host: str, port: int) -> None:
-    from imexd.report import http
+class _Inspector:
+    """Only the holder can look at IMEX's process, which may be in another container."""
 
-    server = http.Server(lambda: supervisor.reports.latest, supervisor.api_errors, gate.answer)
-    listening = http.listen(host, port)
-    supervisor.post(events.Troubled("http", ()))
-    await server.serve(listening)
+    def __init__(self, link: HolderLink) -> None:
+        self._link, self._answered = link, anyio.Event()
+        self._answer: wire.Message = {}
 
+    def hear(self, message: wire.Message) -> None:
+        self._answer = message
+        self._answered.set()
+        self._answered = anyio.Event()
 
-async def _keep_serving(
-    supervisor: Supervisor, part: str, job: str, serve: Callable[[], Awaitable[None]]
-) -> None:
-    for attempt in itertools.count():
-        try:
-            await serve()
-        except Exception as error:
-            supervisor.post(events.Troubled(part, (unexpected(job, error),)))
-        await anyio.sleep(doubling(0.1, 5, attempt))
+    async def inspect(self, run: Run) -> Inspection:
+        self._link.send("inspect", port=str(run.launch.command_port))
+        await self._answered.wait()
+        return inspection_from(self._answer)
 
 
-async def _collect_garbage() -> None:
-    """Collection was made rare for the imports. What they built need never be scanned again."""
-    await anyio.sleep(_START_UP)
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(700)
-    # Left to itself, Python would let old cycles pile up for hours before a full collection.
-    while True:
-        await anyio.sleep(_COLLECT_EVERY)
-        gc.collect()
+def inspection_from(answer: wire.Message) -> Inspection:
+    # For a wait that it could not read, a 0.2 holder sends exactly "0".
+    unknown = answer.get("waited_unknown") or answer["waited"] == "0"
+    cpu_wait = None if unknown else float(answer["waited"])
+    return Inspection(answer["listener"], bool(answer["stopped"]), cpu_wait)

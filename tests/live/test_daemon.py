@@ -61,7 +61,7 @@ def test_a_crash_loop_backs_off_and_the_probe_gives_status_and_last_error(node):
 def test_a_daemon_that_never_stays_up_ends_the_run_with_its_cause(node):
     node.machine.set(faults="no-device")
     (last_words := node.folder / "termination-log").touch()
-    node.start(tuned(supervisor__policy__decide__GIVE_UP_AFTER=2))
+    node.start(tuned(policy__decide__GIVE_UP_AFTER=2))
 
     until(lambda: node.process.poll() is not None)
     assert node.process.returncode == 1

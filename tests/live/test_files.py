@@ -50,7 +50,7 @@ def test_a_changed_nodes_file_costs_one_restart_and_a_bad_one_none(fleet, node):
     node.nodes_file.write_text(f"{node.address}\n\n{node.address}\n")
     assert f"line 3 repeats {node.address} of line 1" in says(node, "bad-nodes-file")
     node.nodes_file.unlink()
-    says(node, "unreadable")
+    says(node, "no-nodes-file")
     beats(node, 2)
     assert (node.starts, node.ready) == (2, True)
 

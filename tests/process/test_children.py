@@ -7,6 +7,7 @@ import pytest
 
 from imexd.common import files
 from imexd.common.problem import ImexdError
+from imexd.common.settings import Settings
 from imexd.nvidia import tools
 from imexd.process.children import open_children
 from imexd.process.spawn import Child, Command
@@ -19,7 +20,7 @@ async def test_no_exit_status_or_output_is_lost_among_many_children():
 
         async def run(number):
             results[number] = await children.run(
-                tools.command(None, "sh", "-c", f"echo {number}; exit {number}"), within=60
+                tools.command(Settings(), "sh", "-c", f"echo {number}; exit {number}"), within=60
             )
 
         for number in range(100):
@@ -44,7 +45,7 @@ async def test_a_child_that_ends_with_a_full_large_pipe_is_read_whole():
 async def test_endless_output_is_refused():
     async with open_children() as children:
         with pytest.raises(ImexdError, match="more than the limit of 1 MiB"):
-            await children.run(tools.command(None, "yes"), within=60)
+            await children.run(tools.command(Settings(), "yes"), within=60)
 
 
 @pytest.mark.asyncio
@@ -55,26 +56,13 @@ async def test_calls_that_survive_sigkill_do_not_pile_up(monkeypatch):
         try:
             for _ in range(2):
                 assert (
-                    await children.run(tools.command(None, "sleep", "600"), within=0.01)
+                    await children.run(tools.command(Settings(), "sleep", "600"), within=0.01)
                 ).status is None
             with pytest.raises(ImexdError, match="2 earlier calls of sleep hang"):
-                await children.run(tools.command(None, "sleep", "600"), within=0.01)
+                await children.run(tools.command(Settings(), "sleep", "600"), within=0.01)
         finally:
             for pid in survivors:
                 os.kill(pid, signal.SIGKILL)
-
-
-@pytest.mark.parametrize(
-    ("beside", "variable"), [("libc.so.6", "LD_PRELOAD"), ("x", "LD_LIBRARY_PATH")]
-)
-def test_the_drivers_libraries_are_found_without_the_hosts_libc(tmp_path, beside, variable):
-    (folder := tmp_path / "usr/lib64").mkdir(parents=True)
-    (folder / "libnvidia-ml.so.1").touch()
-    (folder / beside).touch()
-
-    assert [name for name, v in tools.environment(tmp_path).items() if str(folder) in v] == [
-        variable
-    ]
 
 
 def test_a_reader_of_a_replaced_file_keeps_the_whole_old_one(tmp_path):

@@ -4,8 +4,7 @@ import pytest
 
 from imexd.nvidia.imex.links import Link, LinkReading
 from imexd.peers.model import Member, Roster
-from imexd.status import published
-from imexd.supervisor.policy.link_health import LinkHealth
+from imexd.policy.link_health import LinkHealth
 
 UP = LinkReading("CONNECTED", "READY")
 CUT = LinkReading("DISCONNECTED", "READY")
@@ -13,18 +12,16 @@ GONE = LinkReading("DISCONNECTED", "UNAVAILABLE")
 OLDER = LinkReading("INVALID", "READY", "570.1")
 PEERS = Member(1, "a", "127.1.0.1"), Member(2, "b", "127.1.0.2")
 ROSTER = Roster("c", "names", ("s0", "s1", "s2"), Member(0, "me", "127.1.0.9"), PEERS)
-DAEMON = {"state": "READY", "version": "580.1", "nodes_digest": ROSTER.digest, "restarts": {}}
 
 
 def read(health, now, a, b=UP):
-    """The node's warnings after this reading, and the links in the report on its pod."""
-    health.readings, health.read_at = {1: a, 2: b}, now
+    """The node's warnings after this reading, and the links that it would publish."""
+    health.take({1: a, 2: b}, now, now)
     health.update(ROSTER, ROSTER, "580.1", now)
-    peers = [{"slot": peer.slot, "link": link} for peer, link in health.links.items()]
-    status = {"phase": "ready", "ready": True, "reason": {}, "slot": 0, "warnings": []}
-    status |= {"daemon": DAEMON, "peers": peers, "supervisor": {"version": "1"}, "incidents": []}
-    report = published.from_status(status, health.unsettled, {}, usable=True)
-    return [problem.code for problem in health.problems()], published.links_of(report)
+    settled = {
+        p.slot: link for p, link in health.links.items() if p.slot not in health.reconnecting
+    }
+    return [problem.code for problem in health.problems()], settled
 
 
 @pytest.mark.parametrize(

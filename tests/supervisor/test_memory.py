@@ -5,11 +5,11 @@ import json
 import pytest
 
 from imexd.common.problem import ImexdError, Problem
+from imexd.common.settings import Settings
 from imexd.holder import wire
-from imexd.nvidia.fabric.history import FabricHistory
-from imexd.supervisor.policy import memory
-from imexd.supervisor.policy.incidents import MOST, Incidents
-from imexd.supervisor.policy.state import State
+from imexd.policy import memory
+from imexd.policy.incidents import MOST_INCIDENTS, Incidents
+from imexd.policy.state import State
 from tests.support.policy import CRASH
 
 # Version 1 of each. These literals must always open.
@@ -31,7 +31,7 @@ MESSAGE = b"\0\0\0\x0e\0\0\0\x02is\0\0\0\x04peek"
 
 
 def recalled(past, pod):
-    memory.recall_history(state := State(FabricHistory()), past, pod, 99)
+    memory.recall_history(state := State(Settings(pod_uid=pod), wall=99), past)
     return state
 
 
@@ -42,22 +42,25 @@ def test_the_holders_messages():
 
 
 def test_the_record_opens_whole_also_with_keys_of_a_later_version():
-    memory.adopt(state := State(FabricHistory()), RECORD | {"later": 1}, 9)
+    memory.adopt(state := State(Settings(), 9), RECORD | {"later": 1})
     written = json.loads(json.dumps(memory.record(state)))
     written["restarts"] = {cause: n for cause, n in written["restarts"].items() if n}
 
+    # 0.2 needs every key that it wrote.
+    assert (written.pop("history_read"), written["incidents"][0].pop("nodes")) == (True, [])
+    assert written["run"].pop("waiting_for_job_since") is None
     assert written == RECORD
     with pytest.raises(ImexdError, match="go forward to that version"):
-        memory.adopt(state, {"v": 2}, 9)
+        memory.adopt(state, {"v": 2})
 
 
 def test_a_new_container_counts_the_imex_that_ended_with_the_last_and_a_new_pod_does_not():
     same, new = (recalled(json.loads(HISTORY), pod) for pod in ("u", "another"))
 
-    assert (+same.restarts, same.ended_by, same.import_errors) == ({"hang": 2}, "crash", 3)
-    assert (+new.restarts, new.ended_by, new.import_errors) == ({}, None, 0)
+    assert (+same.restarts, same.import_errors) == ({"hang": 2, "crash": 1}, 3)
+    assert (+new.restarts, new.import_errors) == ({}, 0)
     for state in (same, new):
-        assert state.incidents.entries[0] == json.loads(HISTORY)["incidents"][0]
+        assert state.incidents.entries[0] == json.loads(HISTORY)["incidents"][0] | {"nodes": []}
         assert state.incidents.entries[1]["code"] == "imex-lost"
 
 
@@ -65,7 +68,7 @@ def test_a_damaged_history_keeps_what_can_be_read():
     good = {"at": 1, "code": "a\x1b[2J", "cause": 7}
     past = {"incidents": [None, {"at": "x"}, {"at": float("nan")}, good], "restarts": []}
     assert recalled(past, "").incidents.entries == [
-        {"at": 1, "ended_at": None, "code": "a?[2J", "cause": "", "count": 1}
+        {"at": 1, "ended_at": None, "code": "a?[2J", "cause": "", "count": 1, "nodes": []}
     ]
 
 
@@ -83,7 +86,7 @@ def test_the_list_is_bounded_and_other_nodes_faults_go_first():
     incidents = Incidents()
     incidents.note(CRASH, 0)
     for number in range(200):
-        incidents.note(Problem("peer-down", f"node {number}"), number)
+        incidents.note(Problem("peer-down", f"node {number}", nodes=(str(number),)), number)
 
-    assert (len(incidents.entries), incidents.entries[0]["code"]) == (MOST, "imex-exited")
+    assert (len(incidents.entries), incidents.entries[0]["code"]) == (MOST_INCIDENTS, "imex-exited")
     assert incidents.entries[-1]["cause"] == "node 199"

@@ -1,20 +1,22 @@
-"""The policy's times and proofs, without a clock."""
+"""Restarts, signals and what is green, without a clock."""
+
+import math
 
 import pytest
 
 from imexd.nvidia.fabric.verdict import failed, given
-from imexd.nvidia.imex import ctl
-from imexd.peers.model import View
-from imexd.status.model import Cause
-from imexd.supervisor.policy import describe, events
-from imexd.supervisor.policy.decide import Action
-from imexd.supervisor.policy.events import Question
-from imexd.supervisor.policy.stops import NODES_CHANGED
+from imexd.policy import describe
+from imexd.policy.decide import Action, decide, has_fresh_readings
+from imexd.policy.events.node import FreshReadingsWanted
+from imexd.policy.events.running import FilesChecked, Signalled, StateRead
+from imexd.policy.events.runs import HolderLost, HolderSaid, Stopping
+from imexd.policy.proofs import Hung, NodesChanged
+from imexd.policy.state import Question
 from tests.support.policy import CRASH, READY, SILENCE, Node, roster
 
 
 def hosts(*arguments, **options):
-    return events.FilesChecked(roster(*arguments, **options).hosts, ())
+    return FilesChecked(roster(*arguments, **options).hosts, ())
 
 
 def test_restarts_come_at_once_and_then_back_off_until_a_stable_run():
@@ -34,9 +36,9 @@ def test_it_gives_up_after_five_minutes_of_failures_but_never_of_waiting():
     node.end(10)
     assert [node.at(now).action for now in (309, 310)] == [Action.PREPARE, Action.GIVE_UP]
 
-    node.at(20, events.ViewChanged(View()))
+    node.view(20)
     assert node.at(10**6).action is None
-    assert node.at(10**6, events.ViewChanged(View(roster()))).action is Action.PREPARE
+    assert node.view(10**6, roster()).action is Action.PREPARE
 
 
 def test_one_crash_and_then_many_short_healthy_runs_are_no_reason_to_give_up():
@@ -45,67 +47,41 @@ def test_one_crash_and_then_many_short_healthy_runs_are_no_reason_to_give_up():
     for now in range(11, 600, 20):
         node.start(now)
         node.hear(now + 1, READY)
-        node.at(now + 19, events.Stopping(Cause.NODES, NODES_CHANGED))
+        node.at(now + 19, Stopping(NodesChanged(())))
         assert node.end(now + 19).action is Action.PREPARE
 
 
-def test_a_late_query_costs_readiness_and_only_a_whole_hang_timeout_is_proof():
+def test_an_answer_about_an_imex_that_has_ended_counts_for_nothing():
     node = Node()
-    assert node.at(100, events.Asked(Question.STATE)).wake_at == 103
-    late = node.at(103)
-    assert (late.reason.code, node.at(1000).action) == ("imex-silent", None)
-
-    assert node.hear(129, SILENCE, took=29).action is None
-    assert node.hear(130, SILENCE).stop.cause == "hang"
+    query = node.ask(2, Question.STATE)
+    node.end(3)
+    node.start(3)
+    assert not node.at(4, StateRead(query, READY)).ready
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        READY,
-        ctl.interpret(1, b"Query Status returned error code: 12"),
-        ctl.interpret(1, b"Query Status returned error code: 140"),
-        ctl.short_of_cpu(3),
-    ],
-)
-def test_anything_but_silence_begins_the_hang_timeout_anew(answer):
-    node = Node()
-    node.hear(129, SILENCE, took=29)
-    assert node.hear(200, answer, took=60).action is None
-    assert node.hear(229, SILENCE, took=29).action is None
+@pytest.mark.parametrize(("signature", "cause"), [("1", "crash"), ("emptied", "nodes-changed")])
+def test_an_imex_that_an_epilog_ends_is_no_crash_and_does_not_start_again(signature, cause):
+    node = Node(file="/nodes")
+    node.end(5)
+    decision = node.answer(5, Question.GIVEN_FILE, signature)
 
-
-def test_time_that_the_supervisor_did_not_witness_counts_for_nothing():
-    node = Node()
-    node.hear(103, SILENCE, took=3)
-    node.at(104, events.Asked(Question.STATE))
-    assert node.at(140, events.Woke(140, late=True), events.Answered(1, SILENCE)).action is None
-    assert node.hear(169, SILENCE, took=28).action is None
-
-    node.hear(170, ctl.interpret(0, b"WAITING_FOR_RECOVERY"))
-    assert node.at(5000, events.Woke(5000, late=True)).wake_at == 6200
-
-
-def test_a_move_to_another_clique_needs_a_second_reading_a_whole_interval_later():
-    def read(now, clique):
-        return node.answer(now, Question.FABRIC, events.FabricRead(given(clique))).stop
-
-    node = Node()
-    assert (read(100, "d"), node.state.due[Question.FABRIC]) == (None, 105)
-    assert (read(160, "c"), read(220, "d")) == (None, None)
-    assert read(280, "d").cause == "clique-changed"
+    crashed = cause == "crash"
+    assert (node.state.ended_by, bool(node.state.failure)) == (cause, crashed)
+    assert (decision.action is Action.PREPARE) == crashed
+    assert node.at(7).action is Action.LOOK_AT_GIVEN_FILE  # that look is too old for a start
 
 
 def signalled_at_10_and_changed_again():
     node = Node()
+    node.hear(9, READY)
     assert node.at(10, hosts(1)).action is Action.SIGNAL
-    assert node.at(10, events.Signalled(), hosts(1, subnet=2)).action is None
+    assert node.at(10, Signalled(), hosts(1, subnet=2)).action is None
     return node
 
 
 def test_a_change_inside_the_signal_window_is_signalled_right_after_it():
     node = signalled_at_10_and_changed_again()
-    node.read_links(11, 0)
+    node.answer(11, Question.LINKS, {})
     waiting = node.hear(13, READY)
 
     assert (waiting.action, 16 < waiting.wake_at < 16.5) == (None, True)
@@ -117,7 +93,7 @@ def test_a_change_inside_the_signal_window_is_signalled_right_after_it():
     [
         lambda node: node.hear(11, READY, took=2),
         lambda node: node.hear(14, SILENCE, took=3),
-        lambda node: node.answer(14, Question.LINKS, events.LinksRead(1, CRASH)),
+        lambda node: node.answer(14, Question.LINKS, CRASH),
         lambda node: node.replace_supervisor(11),
     ],
     ids=["an earlier query", "silence", "a failed reading", "a new supervisor"],
@@ -133,7 +109,7 @@ def test_the_signal_window_counts_from_when_a_slow_daemon_has_run_again(no_proof
 
 def test_no_signal_goes_out_for_a_peer_whose_address_has_not_changed():
     node = Node(1)
-    assert [node.at(10, each).action for each in (hosts(0), hosts(1))] == [None, None]
+    assert [node.at(2, each).action for each in (hosts(0), hosts(1))] == [None, None]
     assert {node.read_links(now, 0).action for now in range(11, 400)} == {None}
 
 
@@ -146,20 +122,54 @@ def test_no_signal_goes_to_a_daemon_that_has_not_answered():
 
 def test_an_unkillable_daemon_gets_no_successor_and_does_not_hold_up_the_exit():
     node = Node()
-    node.at(5, events.Stopping(Cause.HANG, CRASH), events.HolderSaid(1, 7, True, False, 0, None))
+    node.at(5, Stopping(Hung(30)), HolderSaid(1, 7, killed=True))
     stuck = node.at(100)
     assert (stuck.action, stuck.reason.code) == (None, "imex-unkillable")
-    assert node.at(101, events.HolderSaid(1, 7, True, True, 0, None)).action is Action.EXIT
+    assert node.at(101, HolderSaid(1, 7, killed=True, closing=True)).action is Action.EXIT
 
 
-def test_the_gate_wants_half_of_the_ready_peers_and_does_not_flap():
+def test_readiness_ends_with_the_answer_that_it_rests_on():
+    node = Node()
+    assert (node.at(8.9).ready, node.at(8.9).ready_until, node.at(9).ready) == (True, 9, False)
+
+
+def test_a_node_without_a_fabric_is_ready_only_while_that_reading_is_fresh():
+    node = Node()
+    node.state.run, node.state.fabric.clique, node.state.fabric.last_clique = None, None, None
+    assert node.answer(10, Question.FABRIC, given("")).ready_until == 131
+    assert node.at(131).reason.code == "fabric-unread"
+
+
+@pytest.mark.parametrize("reading", [None, failed(CRASH)], ids=["too old", "failed"])
+def test_without_a_good_reading_of_its_gpus_a_node_is_ready_but_not_usable(reading):
+    node = Node()
+    assert node.report()["usable"]
+    if reading:
+        node.answer(200, Question.FABRIC, reading)
+    assert node.hear(200, READY).ready
+    assert (node.report()["usable"], node.report()["fabric"]["healthy"]) == (False, False)
+
+
+def test_ready_when_peers_wants_half_of_the_ready_peers_and_does_not_flap():
     node = Node(17, ready_when="peers")
     assert not node.at(1).ready
     short = node.read_links(2, 8)
-    assert (short.ready, short.check) == (False, True)
+    assert (short.reason.code, short.check) == ("too-few-links", True)
     for now, connected in ((3, 9), (10, 0), (20, 0), (21, 16), (30, 0), (44, 0)):
         assert node.read_links(now, connected).ready
     assert not node.read_links(45, 0).ready
+
+
+@pytest.mark.parametrize(("fails_at", "ready_until"), [(None, 29), (28, 43)])
+def test_ready_when_peers_ends_once_the_links_can_no_longer_be_read(fails_at, ready_until):
+    node = Node(3, ready_when="peers")
+    node.read_links(2, 3)
+    if fails_at:
+        node.answer(fails_at, Question.LINKS, CRASH)
+
+    assert node.hear(ready_until - 1, READY).ready
+    assert not node.at(ready_until).ready
+    assert {peer["link"] for peer in node.report()["peers"]} == {"unknown"}
 
 
 def test_the_first_node_of_a_rack_does_not_wait_for_peers_that_are_still_starting():
@@ -168,40 +178,68 @@ def test_the_first_node_of_a_rack_does_not_wait_for_peers_that_are_still_startin
 
 def test_a_node_is_unusable_soon_after_it_is_cut_off_and_usable_only_long_after():
     def usable(now, connected):
-        decision = node.read_links(now, connected)
-        node.at(now, events.Reported(True, describe.is_usable(node.state, decision), ()))
-        return describe.is_steadily_usable(node.state, now)
+        node.read_links(now, connected)
+        node.report()
+        return describe.is_steadily_usable(node.state)
 
     node = Node(17)
-    times = (2, 17), (10, 16), (20, 0), (25, 0), (26, 17), (55, 17), (56, 17)
-    assert [usable(*each) for each in times] == [True, True, True, False, False, False, True]
+    times = (1, 0), (2, 17), (10, 16), (20, 0), (25, 0), (26, 17), (55, 17), (56, 17)
+    assert [each[0] for each in times if usable(*each)] == [2, 10, 20, 56]
+
+
+def test_a_node_whose_holder_is_lost_is_unusable_at_once():
+    node = Node()
+    node.report()
+    node.replace_supervisor(2)
+    assert node.at(3, HolderLost()).action is Action.AWAIT_NEW_HOLDER
+    assert (node.report()["usable"], describe.is_catching_up(node.state)) == (False, False)
+    assert not describe.is_steadily_usable(node.state)
+
+
+def test_imexd_wait_gets_new_readings_of_the_links_and_of_the_given_file():
+    node = Node(1, file="/nodes")
+    node.read_links(2, 1)
+    node.at(3, FreshReadingsWanted(3))
+    assert max(node.due(Question.LINKS), node.due(Question.GIVEN_FILE)) <= 3
+    node.read_links(3, 1)
+    assert not has_fresh_readings(node.state, 3)
+
+    replaced = node.answer(3, Question.GIVEN_FILE, "another")
+    assert has_fresh_readings(node.state, 3)
+    assert (replaced.ready, replaced.reason.code) == (False, "nodes-changed")
+    assert node.view(4, node.state.roster, given_signature="another").ready  # the same nodes
+
+
+def test_a_ctl_that_refuses_the_matrix_is_asked_no_more_often_than_one_that_gives_it():
+    node, now = Node(1), 2
+    for _ in range(8):
+        node.hear(now, READY)
+        node.answer(now, Question.LINKS, CRASH)
+        now, gap = node.due(Question.LINKS), node.due(Question.LINKS) - now
+    assert gap == 16
 
 
 def test_an_adopted_daemon_is_kept_with_no_roster_and_no_reading_and_is_asked_first():
-    node = Node(3, ready_when="peers")
+    node = Node(3)
     node.read_links(2, 3)
     node.at(3, hosts(4))
     adopted = node.replace_supervisor(4)
 
     assert (adopted.action, adopted.ready, adopted.check) == (None, False, True)
-    assert node.answer(5, Question.FABRIC, events.FabricRead(failed(CRASH))).action is None
+    assert describe.is_catching_up(node.state)
+    assert node.answer(5, Question.FABRIC, failed(CRASH)).action is None
     assert node.hear(6, READY).action is Action.SIGNAL
-    assert node.at(6, events.Signalled()).ready
+    assert node.at(6, Signalled()).ready
 
 
 def test_a_stop_that_the_last_supervisor_began_keeps_its_cause_and_its_old_nodes_stay_unused():
     node = Node()
-    node.at(5, events.Stopping(Cause.NODES, NODES_CHANGED))
+    node.at(5, Stopping(NodesChanged(())))
     assert node.replace_supervisor(6).phase == "stopping"
     assert node.end(7).action is None
 
-    node.answer(8, Question.FABRIC, events.FabricRead(given("c")))
-    node.at(8, events.ViewChanged(View(roster(nodes=4))))
+    node.answer(8, Question.FABRIC, given("c"))
+    node.view(8, roster(nodes=4))
     node.start(8)
     assert +node.state.restarts == {"nodes-changed": 1}
-
-
-def test_an_imex_that_an_epilog_ends_is_no_crash():
-    node = Node()
-    node.at(5, events.HolderSaid(1, None, False, False, 0, CRASH, job_is_over=True))
-    assert (node.state.failure, node.state.outage, node.state.ended_by) == (None, None, Cause.NODES)
+    assert decide(node.state).wake_at == math.inf

@@ -19,10 +19,9 @@ _KNOWN_STATES = (
 
 class Outcome(Enum):
     STATE = auto()  # the daemon said what it is doing
-    NO_ANSWER = auto()  # ctl works, and the daemon did not answer
-    NO_PROOF = auto()  # no answer came, but the daemon may not be to blame
-    CTL_FAILED = auto()  # ctl does not work, which says nothing about the daemon
-    OTHER_IMEX = auto()  # another daemon answered
+    REFUSED = auto()  # ctl works, and could not reach the daemon
+    TIMED_OUT = auto()
+    FAILED = auto()  # for a reason that says nothing about the daemon, which `problem` gives
 
 
 class Answer(NamedTuple):
@@ -31,27 +30,28 @@ class Answer(NamedTuple):
     problem: Problem | None = None
 
 
-def broken(cause: str) -> Answer:
+SHORT_OF_CPU = Problem(
+    "short-of-cpu",
+    "this node is short of CPU: IMEX or ctl gets too little of it to answer in time",
+    "raise the CPU request or limit of imexd, or IMEXD_CTL_TIMEOUT; IMEX is left running",
+)
+
+
+def failed(problem: Problem) -> Answer:
+    return Answer(Outcome.FAILED, problem=problem)
+
+
+def broken(cause: str) -> Problem:
     fix = "run nvidia-imex-ctl in the container to see why; IMEX is left running meanwhile"
-    return Answer(
-        Outcome.CTL_FAILED, problem=Problem("ctl-failed", f"nvidia-imex-ctl {cause}", fix)
-    )
+    return Problem("ctl-failed", f"nvidia-imex-ctl {cause}", fix)
 
 
 def interpret(status: int, output: bytes) -> Answer:
     text = decode(output)
     if _UNREACHABLE.search(text):
-        return Answer(Outcome.NO_ANSWER)
+        return Answer(Outcome.REFUSED)
     known = re.findall(f"^ *({_KNOWN_STATES}) *$", text, re.MULTILINE)
     state = known[-1] if known else text.strip()
     if (status == 0 and re.fullmatch("[A-Z_]{3,40}", state)) or (known and state != READY):
         return Answer(Outcome.STATE, state)
-    return broken(f"{describe_exit(status)} and said {one_line(text, 200)!r}")
-
-
-def short_of_cpu(seconds: float) -> Answer:
-    cause = (
-        f"this node is short of CPU: IMEX or ctl got too little of it to answer in {seconds:g} s"
-    )
-    fix = "raise the CPU request or limit of imexd, or IMEXD_CTL_TIMEOUT; IMEX is left running"
-    return Answer(Outcome.NO_PROOF, problem=Problem("short-of-cpu", cause, fix))
+    return failed(broken(f"{describe_exit(status)} and said {one_line(text, 200)!r}"))

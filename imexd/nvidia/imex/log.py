@@ -21,8 +21,9 @@ log = structlog.get_logger()
 
 class News(NamedTuple):
     version: str
-    of_links: bool
-    import_errors: list[str]
+    about_links: bool
+    import_errors: int
+    last_import_error: str
 
 
 def _parse(raw: bytes) -> tuple[str | None, str]:
@@ -60,32 +61,34 @@ class DaemonLog:
         *whole, rest = (self._partial + chunk).split(b"\n")
         self._partial = rest[:LONGEST_LINE]
         allowed = self._budget.take(time.monotonic(), len(whole))
-        messages = [self._carry(line) for line in whole[:allowed]]
-        # Errors still count, and the one that explains a crash comes when the budget is used up.
+        messages = [self._log_line(line) for line in whole[:allowed]]
+        # Errors are still read, since the one that explains a crash comes at the end of a flood.
         if errors := [line for line in whole[allowed:] if b"[ERROR]" in line]:
             messages += [_parse(line)[1] for line in errors]
             if self._error_budget.take(time.monotonic()):
-                self._carry(errors[-1])
+                self._log_line(errors[-1])
         if allowed == len(whole) > 0:
-            self._own_up()
+            self._report_dropped()
         self._dropped += len(whole) - allowed
+        import_errors = list(filter(lines.is_import_error, messages))
         return News(
             next(filter(None, map(version.stated_in, messages)), ""),
             any(map(lines.changes_links, messages)),
-            list(filter(lines.is_import_error, messages)),
+            len(import_errors),
+            import_errors[-1] if import_errors else "",
         )
 
     def finish(self) -> None:
-        self._carry(self._partial)
+        self._log_line(self._partial)
         self._partial = b""
-        self._own_up()
+        self._report_dropped()
 
-    def _own_up(self) -> None:
+    def _report_dropped(self) -> None:
         if self._dropped:
             log.warning("nvidia-imex flooded its log", dropped_lines=self._dropped)
             self._dropped = 0
 
-    def _carry(self, raw: bytes) -> str:
+    def _log_line(self, raw: bytes) -> str:
         level, message = _parse(raw)
         if message:
             getattr(log, level or "info")(message, source="nvidia-imex")

@@ -1,0 +1,205 @@
+"""Every reason for which the supervisor stops a running IMEX, which kills the node's jobs.
+
+A stop needs a `Proof`. Each is built from something that was seen, by one function in `_RULES`.
+A reading that is missing, failed or too old builds none.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from imexd.common.problem import Problem
+from imexd.nvidia.imex.ctl import WAITING_FOR_RECOVERY
+from imexd.peers.model import GIVEN, Rival
+from imexd.policy.seen import fresh
+from imexd.policy.state import LEEWAY, Run, State
+from imexd.status.model import Cause
+
+# A burst of changes to the nodes file gets one restart: after this much quiet, or at the latest.
+SETTLE, LONGEST_SETTLE = 2, 20
+# A new list from the API server may be a restored backup. This is how long the other nodes need
+# to put their entries right; NVIDIA's daemons take longer than pods' kubelets.
+DISTRUST_OF_A_NEW_LIST = {"pods": 30, "clique": 120}
+_JOBS_MAX_AGE = 30  # nvidia-smi can take 24 s
+
+
+@dataclass(frozen=True)
+class Proof(ABC):
+    cause: ClassVar[Cause]
+
+    @property
+    @abstractmethod
+    def reason(self) -> Problem: ...
+
+
+class Stop(NamedTuple):
+    proof: Proof
+    at: float  # from when it is due
+
+
+@dataclass(frozen=True)
+class CliqueMoved(Proof):
+    cause = Cause.CLIQUE
+    old: str
+    new: str
+
+    @property
+    def reason(self) -> Problem:
+        why = f"the GPUs have moved from clique {self.old} to {self.new}"
+        return Problem("clique-changed", why)
+
+
+def _clique_moved(state: State, run: Run) -> Stop | None:
+    move = state.fabric.confirmed_move
+    if move and move.clique != run.roster.clique:
+        return Stop(CliqueMoved(run.roster.clique, move.clique), state.now)
+    return None
+
+
+@dataclass(frozen=True)
+class SlotTaken(Proof):
+    cause = Cause.SLOT
+    slot: int
+    rival: Rival
+
+    @property
+    def reason(self) -> Problem:
+        return Problem("slot-lost", f"node {self.rival.node} has run slot {self.slot} for longer")
+
+
+def _slot_taken(state: State, run: Run) -> Stop | None:
+    own, rival = run.roster, state.view.rival
+    if rival and rival.outranks(own):
+        return Stop(SlotTaken(own.me.slot, rival), state.now)
+    return None
+
+
+@dataclass(frozen=True)
+class Outvoted(Proof):
+    """Nodes that start together can set out with different slot counts or addressing."""
+
+    cause = Cause.SLOT
+    objection: Problem
+
+    @property
+    def reason(self) -> Problem:
+        return Problem("slot-lost", self.objection.cause, self.objection.fix)
+
+
+def _outvoted(state: State, run: Run) -> Stop | None:
+    if state.view.outvoted and not run.was_ready:  # so no job can be using it
+        return Stop(Outvoted(state.view.outvoted), state.now)
+    return None
+
+
+@dataclass(frozen=True)
+class AddressChanged(Proof):
+    cause = Cause.SLOT
+    old: str
+    new: str
+
+    @property
+    def reason(self) -> Problem:
+        return Problem("slot-lost", f"this node's address was {self.old}, and is now {self.new}")
+
+
+def _address_changed(state: State, run: Run) -> Stop | None:
+    own, wanted = run.roster, state.roster
+    if not wanted or wanted.me.address == own.me.address:
+        return None
+    if wanted.addressing == GIVEN and wanted.nodes != own.nodes:
+        return None  # the operator has written another file, which is the next rule's case
+    return Stop(AddressChanged(own.me.address, wanted.me.address), state.now)
+
+
+@dataclass(frozen=True)
+class NodesChanged(Proof):
+    cause = Cause.NODES
+    nodes: tuple[str, ...]
+
+    @property
+    def reason(self) -> Problem:
+        return Problem("nodes-changed", "the nodes file has changed, so IMEX must restart")
+
+
+def _nodes_changed(state: State, run: Run) -> Stop | None:
+    view, wanted = state.view, state.roster
+    if not wanted or wanted.nodes == run.roster.nodes or run.outdated_since is None or view.stale:
+        return None
+    at = min(state.nodes_changed_at + SETTLE, run.outdated_since + LONGEST_SETTLE)
+    if view.listed_at is not None:
+        at = max(at, view.listed_at + DISTRUST_OF_A_NEW_LIST[state.settings.peers])
+    return Stop(NodesChanged(wanted.nodes), at)
+
+
+@dataclass(frozen=True)
+class Hung(Proof):
+    cause = Cause.HANG
+    silent_for: float
+
+    @property
+    def reason(self) -> Problem:
+        fix = "read its last lines in the log, and look for Xid errors in dmesg"
+        return Problem("imex-hung", f"nvidia-imex did not answer for {self.silent_for:g} s", fix)
+
+
+def _hung(state: State, run: Run) -> Stop | None:
+    """Not a timer: queries must have ended unanswered, and a check must just have blamed IMEX."""
+    silence, timeout = run.answers.silence, state.settings.hang_timeout
+    if not timeout or not silence or silence.until - silence.since < timeout:
+        return None
+    if state.now - silence.blamed_at > state.settings.ctl_timeout + LEEWAY:
+        return None
+    return Stop(Hung(timeout), state.now)
+
+
+@dataclass(frozen=True)
+class RecoveryTimedOut(Proof):
+    cause = Cause.RECOVERY
+    waited: float
+
+    @property
+    def reason(self) -> Problem:
+        return Problem(
+            "recovery-skipped",
+            f"nvidia-imex waited {self.waited:g} s for nodes that had imported its memory; "
+            "starting it once without that wait",
+            "restart any job on this clique that ran before the crash",
+        )
+
+
+def _recovery_timed_out(state: State, run: Run) -> Stop | None:
+    timeout = state.settings.recovery_timeout
+    if timeout and state.imex_state == WAITING_FOR_RECOVERY and not run.skips_recovery:
+        return Stop(RecoveryTimedOut(timeout), run.answers.state_since + timeout)
+    return None
+
+
+_RULES = (
+    _clique_moved,
+    _slot_taken,
+    _outvoted,
+    _address_changed,
+    _hung,
+    _recovery_timed_out,
+    _nodes_changed,
+)
+
+
+def next_stop(state: State, run: Run) -> Stop | None:
+    """The first in `_RULES` that is due, or else the one that will be due soonest."""
+    stops = [stop for rule in _RULES if (stop := rule(state, run))]
+    return min(stops, key=lambda stop: max(stop.at, state.now), default=None)
+
+
+def waits_for_job(state: State, run: Run, stop: Stop) -> bool:
+    """With IMEXD_RESTART=when-idle, a new nodes file also needs proof that the GPUs are idle.
+
+    In every other case the jobs have lost their links already, and waiting would save none.
+    """
+    can_wait = isinstance(stop.proof, NodesChanged) and run.was_ready
+    if not can_wait or state.settings.restart != "when-idle":
+        return False
+    # An earlier reading would miss a job that was let in before the node said that it must restart.
+    recent = run.jobs if run.jobs and run.jobs.at >= stop.at else None
+    return fresh(recent, state.now, _JOBS_MAX_AGE) is not False

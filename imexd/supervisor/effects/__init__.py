@@ -1,1 +1,0 @@
-"""What the supervisor does to the holder, the files and the reports."""

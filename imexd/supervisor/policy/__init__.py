@@ -1,1 +1,0 @@
-"""What imexd knows and what should be. No I/O, and no clock."""

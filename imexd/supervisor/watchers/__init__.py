@@ -1,1 +1,0 @@
-"""Whatever waits on a process. Watchers change no state: they post events."""

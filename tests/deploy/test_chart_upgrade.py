@@ -129,7 +129,7 @@ def test_the_guard_passes_harmless_upgrades_and_one_allowed_one(cluster):
     release = Release(cluster, CHART, "--set=upgradeGuard=true,nodeSelector.a=b,nodeSelector.c=d")
     notes = release.upgrade("--set=nodeSelector.a=b,image.tag=later,logLevel=debug")
     assert "WARNING" not in notes
-    assert "imexd/holder imexd=imexd:later" in notes
+    assert f"imexd upgrade --namespace {release.namespace}" in notes
 
     notes = release.upgrade("--set=nodeSelector.e=f,allowDisruptionInRevision=3")
     assert "stops IMEX at once on every node without e=f" in notes

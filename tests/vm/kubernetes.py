@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from pathlib import Path
 
 from tests.support.cluster import Cluster
@@ -86,7 +87,8 @@ class Kubernetes:
     def attempt(self, script, text=None):
         """Run shell lines as the administrator, in the checkout."""
         environment = {
-            "PATH": f"{Path(tool('helm')).parent}:{os.defpath}",
+            "PATH": f"{Path(tool('helm')).parent}:{Path(sys.executable).parent}:{os.defpath}",
+            "PYTHONPATH": str(ROOT),
             "HOME": str(self.cluster.folder),
             "KUBECONFIG": str(self.cluster.kubeconfig),
         }

@@ -92,26 +92,33 @@ def test_new_pods_get_their_slots_back(installed, for_jobs):
     assert [status["slot"] for status in for_jobs] == [status["slot"] for status in installed]
 
 
-def test_set_image_upgrades_survives_a_bad_image_and_rolls_back(kubernetes, undisturbed):
-    def move_to(version):
-        words = {"REGISTRY": REGISTRY, "VERSION": version}
-        upgrade, show = blocks("deploy-helm.md", "Upgrade and roll back", **words)
-        kubernetes.run(upgrade)
-        return show
+@pytest.fixture
+def under_a_job(kubernetes, undisturbed):
+    for guest, root in zip(kubernetes.guests, ROOTS, strict=True):
+        guest.write(f"{root}/knobs/job", "visible")
+    yield
+    for guest, root in zip(kubernetes.guests, ROOTS, strict=True):
+        guest.write(f"{root}/knobs/job", "")
 
-    show = move_to(NEXT)
+
+def test_upgrade_puts_a_bad_image_back_and_rolls_a_good_one_out(kubernetes, under_a_job):
+    def page(heading, version):
+        words = {"REGISTRY": REGISTRY, "VERSION": version, "CLIQUE": DEFAULTS["clique"]}
+        return blocks("upgrade.md", heading, **words)[0]
+
+    for version, why in (("mistyped", "cannot be pulled"), (BROKEN, "exited: cannot start")):
+        eventually(lambda: kubernetes.attempt("imexd domain -n imexd --strict").returncode == 0)
+        done = kubernetes.attempt(page("Try an image first", version))
+        found = done.returncode, why in done.stderr, "health back" in done.stderr
+        assert found == (1, True, True), done.stdout + done.stderr
+        assert "Wave 2" not in done.stdout
+    assert "Done." in kubernetes.run(page("Run it as a hook", NEXT))
     linked(kubernetes, NEXT)
-    assert [row.split() for row in sorted(kubernetes.run(show).splitlines()[1:])] == [
-        [guest.name, f"{REPOSITORY}:{NEXT}", f"{REPOSITORY}:{CURRENT}"]
-        for guest in kubernetes.guests
-    ]
-
-    move_to(BROKEN)
-    for guest in kubernetes.guests:
-        eventually(lambda: "cannot start" in json.dumps(kubernetes.supervisor(guest)))  # noqa: B023
-        assert not kubernetes.supervisor(guest)["ready"]
-        assert kubernetes.execute(guest, "ls /run/imexd", "imex").stdout.split().count("ready") == 0
-    move_to(CURRENT)
+    kubernetes.run(
+        "helm upgrade imexd manifests/chart -n imexd --reuse-values "
+        "--set upgradeHook.enabled=false --wait=legacy"
+    )
+    assert "Done." in kubernetes.run(page("Upgrade", CURRENT))
 
 
 def test_imex_outlives_an_out_of_memory_kill_and_a_debug_container(kubernetes, undisturbed):
@@ -172,8 +179,21 @@ def test_imex_its_socket_and_the_channel_outlast_a_new_driver_root(
     run_shared_channel_job(kubernetes)
 
 
+def maintain(kubernetes, heading, selector=""):
+    words = {"SELECTOR": selector, "CLIQUE": DEFAULTS["clique"]}
+    return kubernetes.run(blocks("maintenance.md", heading, **words)[0])
+
+
+def test_each_node_of_a_rack_says_whether_it_has_a_job(kubernetes, for_jobs):
+    maintain(kubernetes, "Label a rack")
+    assert maintain(kubernetes, "See whether IMEX is in use", "rack=r12").count("jobs") == 2
+    kubernetes.run("kubectl uncordon -l rack=r12")
+
+
 def take_out(kubernetes, guest):
-    kubernetes.run(blocks("maintenance.md", "Take a node out", NODE=guest.name)[0])
+    selector = f"kubernetes.io/hostname={guest.name}"
+    assert "none" in maintain(kubernetes, "See whether IMEX is in use", selector)
+    maintain(kubernetes, "Take nodes out", selector)
     assert not guest.imex_pids()
 
 
@@ -184,10 +204,8 @@ def test_a_driver_upgrade_and_a_tray_swap_leave_the_other_node_alone(kubernetes,
 
     take_out(kubernetes, second)
     second.run("rmmod fake_nvidia; modprobe fake_nvidia")  # with other majors
-    unlabel, uncordon = blocks("maintenance.md", "Bring it back", NODE=second.name)
-    kubernetes.run(unlabel)
+    maintain(kubernetes, "Bring them back", f"kubernetes.io/hostname={second.name}")
     assert linked(kubernetes)[1]["slot"] == slot
-    kubernetes.run(uncordon)
 
     take_out(kubernetes, second)
     second.run("systemctl stop kubelet")

@@ -33,7 +33,7 @@ spec:
     metadata:
       {{- $domain := dict "resource.nvidia.com/computeDomain" (.Values.domain | default .Release.Name) }}
       {{- if or .Values.observe (include "imexd.domainFromClaim" .) }}{{ $domain = dict }}{{ end }}
-      {{- /* `kubectl set image` selects on this: in a pod without a holder it would end IMEX. */}}
+      {{- /* Marks the pods whose supervisor can take a new image while IMEX runs on. */}}
       {{- $shape := $held | ternary (dict "imexd/holder" "true") dict }}
       labels: {{- merge $domain $shape (include "imexd.selector" . | fromYaml) .Values.podLabels .Values.labels | toYaml | nindent 8 }}
       annotations: {{- merge dict (.Values.podAnnotations | default dict) (dict "kubectl.kubernetes.io/default-container" "imexd") | toYaml | nindent 8 }}

@@ -10,7 +10,7 @@ from imexd.kube.api import Api, path_of
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _NVIDIA = "resource.nvidia.com"
-# For each source of peers: (API group, resource) -> the verbs that imexd uses.
+# For each source of peers: (API group, resource) -> the verbs that this or an earlier imexd uses.
 PERMISSIONS = {
     "pods": {
         ("", "pods"): ("list", "watch", "patch"),
@@ -18,11 +18,11 @@ PERMISSIONS = {
         ("", "events"): ("create",),
     },
     "clique": {
-        ("", "pods"): ("list", "patch"),
+        ("", "pods"): ("list", "watch", "patch"),
         (_NVIDIA, "computedomaincliques"): ("get", "list", "watch", "create", "update", "patch"),
     },
     "domain": {
-        ("", "pods"): ("list", "patch"),
+        ("", "pods"): ("list", "watch", "patch"),
         (_NVIDIA, "computedomains"): ("get", "list", "watch", "patch"),
         (_NVIDIA, "computedomains/status"): ("update", "patch"),
     },

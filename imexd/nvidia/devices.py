@@ -185,12 +185,6 @@ def no_channel(kernel: Kernel) -> Problem:
     )
 
 
-def ensure(settings: Settings) -> list[Problem]:
-    from imexd.nvidia import mknod
-
-    return mknod.ensure(settings)
-
-
 def _text(path: Path) -> str:
     try:
         return path.read_text(errors="replace")

@@ -135,10 +135,7 @@ def _inherited() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
 
 
-def command(settings: Settings | Path | None, name: str, *arguments: str) -> Command:
-    if not isinstance(settings, Settings):
-        state_dir = Path(os.environ.get("IMEXD_STATE_DIR") or Settings.state_dir)
-        settings = Settings(driver_root=settings, state_dir=state_dir)
+def command(settings: Settings, name: str, *arguments: str) -> Command:
     program, environ = find(name, settings.driver_root), dict(_inherited())
     if settings.driver_root and (libraries := _libraries(_prefix(settings.driver_root))):
         folders = str(_link_folder(libraries, settings.state_dir)), environ.get("LD_LIBRARY_PATH")

@@ -82,11 +82,6 @@ class Config:
     def command_socket(self) -> str:
         return self.values.get(SOCKET, "")
 
-    def clear_command_socket(self) -> None:
-        from imexd.nvidia.imex import command_socket
-
-        command_socket.clear(self.command_socket)
-
     def tls_files(self) -> list[str]:
         return sorted({_tls_file(self.values, key) for key in _TLS_KEYS} - {""})
 

@@ -6,6 +6,8 @@ import time
 
 from tests.simulation.clock import EPOCH
 
+BOOKMARK_EVERY = 60  # if some object of the kind has changed since the watch began
+
 
 class RefusedError(Exception):
     """Its arguments are the status and the message."""
@@ -139,8 +141,9 @@ class Watch:
         self._client, self._server, self._query, self._wake = client, client.server, query, wake
         self._position = self._arrived = int(query["resourceVersion"])
         self._ends_at, self._broken = client.server.clock.now + seconds, False
+        self._opened_on, self._bookmark_due = self._position, False
         client.process.after(seconds, wake)
-        client.process.after(seconds + 5, wake)
+        client.process.after(BOOKMARK_EVERY, self._bookmark)
         self._server.watches = [*(each for each in self._server.watches if each.is_open), self]
         self.notify()
 
@@ -150,6 +153,13 @@ class Watch:
             self._wake()
 
         self._client.process.after(self.node.watch_lag, arrive)
+
+    def _bookmark(self):
+        if self in self._server.watches:
+            changes = self._server.history[self._opened_on : self._arrived]
+            self._bookmark_due = any(kind == self.kind for kind, _, _ in changes)
+            self._client.process.after(BOOKMARK_EVERY, self._bookmark)
+            self._wake()
 
     @property
     def is_open(self):
@@ -165,7 +175,7 @@ class Watch:
 
     def read(self):
         now = self._server.clock.now
-        if self._broken or (self.silent and now >= self._ends_at + 5):
+        if self._broken:
             raise self._client.error(0, "the connection broke")
         if self.silent:
             return []
@@ -179,6 +189,9 @@ class Watch:
             elif kind == self.kind and before and _selects(self._query, before):
                 gone = merge(before, {"metadata": {"resourceVersion": str(version)}})
                 events.append({"type": "DELETED", "object": gone})
+        if self._bookmark_due:
+            self._bookmark_due, version = False, {"resourceVersion": str(self._position)}
+            events.append({"type": "BOOKMARK", "object": {"metadata": version}})
         if events and self.node.repeats_events:
             events += events
         return events or (None if now >= self._ends_at else [])

@@ -3,7 +3,9 @@
 import heapq
 import itertools
 import math
-import threading
+import types
+
+import greenlet
 
 EPOCH, START = 1_800_000_000, 1000.0
 STEP = 0.001  # what waking a thread or passing a message takes
@@ -12,8 +14,6 @@ STEP = 0.001  # what waking a thread or passing a message takes
 class Clock:
     def __init__(self):
         self.now = START
-        self.may_block = False  # a disk stalls somewhere, so calls need a stack of their own
-        self.running_call = None
         self._queue, self._order = [], itertools.count()
 
     def after(self, delay, action, process=None):
@@ -48,41 +48,59 @@ class Process:
         for action in postponed:
             self.after(0, action)
 
+    def start_task(self, coroutine, is_wanted):
+        """It may await only `until_called`, and is dropped once it is no longer wanted."""
 
-class BlockingCall:
-    """A call that can be suspended. It has a real thread, which runs only while the clock waits."""
+        def go_on(value):
+            try:
+                timeout, by = coroutine.send(value)
+            except StopIteration:
+                return
+            waiting = [True]
 
-    def __init__(self, process, action):
-        self.process, self._error, self._abandoned = process, None, False
-        self._its_turn, self._our_turn = threading.Semaphore(0), threading.Semaphore(0)
-        threading.Thread(target=self._run, args=(action,), daemon=True).start()
+            def resume(value=None):
+                if waiting and waiting.pop() and is_wanted():
+                    go_on(value)
 
-    def resume(self):
-        self.process.clock.running_call = self
-        self._its_turn.release()
-        self._our_turn.acquire()
-        self.process.clock.running_call = None
-        if self._error and not self._abandoned:
-            raise self._error
+            if timeout is not None:
+                self.after(timeout, resume)
+            if by:
+                by(lambda value: self.after(0, lambda: resume(value)))
 
-    def suspend(self):
-        if not self._abandoned:
-            self._our_turn.release()
-            self._its_turn.acquire()
-        if self._abandoned:
-            raise SystemExit
+        go_on(None)
 
-    def abandon(self):
-        self._abandoned = True
-        self.resume()
 
-    def _run(self, action):
-        self._its_turn.acquire()
-        try:
-            action()
-        except BaseException as error:
-            self._error = error
-        self._our_turn.release()
+@types.coroutine
+def until_called(timeout=None, by=None):
+    """Gives `by` a callback, and returns what that is called with; None at the timeout."""
+    return (yield timeout, by)
+
+
+_idle_stacks = []
+
+
+def _serve(action):
+    while True:
+        action()
+        _idle_stacks.append(stack := greenlet.getcurrent())
+        action = stack.parent.switch()
+
+
+def block(process, waiting):
+    """Suspends the calling `Thread`. It joins that list, until `release` or `abandon`."""
+    waiting.append((process, stack := greenlet.getcurrent()))
+    stack.parent.switch()
+
+
+def release(waiting):
+    for process, stack in waiting:
+        process.after(0, stack.switch)
+    abandon(each for each in waiting if not each[0].alive)
+
+
+def abandon(waiting):
+    for _, stack in waiting:
+        stack.throw()
 
 
 class Thread:
@@ -103,10 +121,8 @@ class Thread:
         self._at = math.inf
         if self._blocked:
             self._woken_meanwhile = True
-        elif self._process.clock.may_block:
-            BlockingCall(self._process, self._call).resume()
         else:
-            self._action()
+            (_idle_stacks.pop() if _idle_stacks else greenlet.greenlet(_serve)).switch(self._call)
 
     def _call(self):
         self._blocked, self._woken_meanwhile = True, False

@@ -38,6 +38,7 @@ def setup_for(seed):
         two_containers=from_chart and chance.random() < 0.7,
         label_node=from_chart and chance.random() < 0.7,
         ready_when=chance.choice(("local", "local", "peers")),
+        restart=chance.choice(("at-once", "when-idle")),
         spare_slots=chance.choice((0, 1)),
     )
 
@@ -114,8 +115,8 @@ def _play(rack, count, faults, only):
 
 @contextlib.contextmanager
 def new_rack(seed, setup):
-    product.silence_the_log()
     with (
+        product.joined(),
         tempfile.TemporaryDirectory(prefix="imexd-simulation-") as folder,
         contextlib.closing(Rack(seed, setup, folder)) as rack,
     ):

@@ -3,6 +3,7 @@
 import json
 import signal
 
+from tests.simulation.clock import release
 from tests.simulation.node import (
     CLIQUE,
     HISTORY,
@@ -48,6 +49,7 @@ setting("matrix_hangs", "ctl_hangs_on", ("-N",), "", VERY_LONG)
 setting("sick_gpu", "gpu_fault", ("lost", "unhealthy"), "", VERY_LONG)
 setting("config_names_a_copy", "nodes_file_name", ("copy",), "given", BEARABLE, ("file",))
 setting("broken_ctl", "ctl_says", (b"Query Status returned error code: 12", b"Segfault"), b"")
+setting("command_port_blocked", "ctl_says", (b"Query Status returned error code: 14",), b"")
 setting("slow_smi", "smi_delay", (5, 24, 59), 0.1)
 setting("broken_smi", "smi_shows", ("error", "none"), "")
 setting("crash_loop", "crashes", (True,), False)
@@ -74,8 +76,16 @@ def imex_crashes(rack, node):
 @fault(LONG)
 def imex_hangs(rack, node):
     if imex := node.imex:
-        imex.hang()
+        imex.hang(rack.chance.choice(("stuck", "stuck", "stopped")))
         return imex.unhang
+    return None
+
+
+@fault(LONG)
+def imex_gets_no_cpu(rack, node):
+    if imex := node.imex:
+        imex.starve()
+        return imex.feed
     return None
 
 
@@ -131,28 +141,19 @@ def config_names_another_file(rack, node):
     return undo
 
 
-def stall(rack, node, path):
-    def end():
-        for call in node.stalled.pop(path, ()):
-            if call.process.alive:
-                call.process.after(0, call.resume)
-            else:
-                rack.clock.after(0, call.abandon)
-        rack.clock.may_block = any(each.stalled for each in rack.nodes)
-
+def stall(node, path):
     node.stalled.setdefault(path, [])
-    rack.clock.may_block = True
-    return end
+    return lambda: release(node.stalled.pop(path, ()))
 
 
 @fault(BEARABLE)
 def history_stalls(rack, node):
-    return stall(rack, node, HISTORY)
+    return stall(node, HISTORY)
 
 
 @fault(BEARABLE)
 def status_file_stalls(rack, node):
-    return stall(rack, node, STATUS)
+    return stall(node, STATUS)
 
 
 @fault()

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tests.simulation.clock import STEP
+from tests.simulation.clock import STEP, block
 
 CLIQUE, OTHER_CLIQUE, WRONG_CLIQUE = (f"5a1e0000-0000-4000-8000-00000000000{n}.7" for n in "123")
 STATE, SHARED, HOSTS = "/run/imexd/", "/shared/", "/pod/hosts"
@@ -34,8 +34,8 @@ class Node:
 
 
 class Disk:
-    def __init__(self, node, clock):
-        self._node, self._clock, self.files = node, clock, {}
+    def __init__(self, node):
+        self._node, self.files = node, {}
 
     def get(self, path, default=""):
         return self._volume(path).get(path, (default,))[0]
@@ -49,11 +49,10 @@ class Disk:
     def remove(self, path):
         self._volume(path).pop(path, None)
 
-    def wait_for(self, path):
+    def wait_for(self, path, process):
         """Blocks the caller while that path is stalled."""
         while path in self._node.stalled:
-            self._node.stalled[path].append(call := self._clock.running_call)
-            call.suspend()
+            block(process, self._node.stalled[path])
 
     def _volume(self, path):
         return self._node.shared_files if path.startswith(SHARED) else self.files

@@ -20,7 +20,8 @@ class Imex(Process):
         self.started_at, self.log_level = self.clock.now, self.node.log_level
         self.nodes = tuple(pod.disk.get(NODES_FILE).split())
         self.state, self.state_since, self.told_to_stop = "", -math.inf, False
-        self.hung, self._queries = False, {}  # the unanswered ones, and when each came
+        self.hung, self._queries = "", {}  # the unanswered ones, and when each came
+        self._starved_since, self._starved_before = None, 0.0
         self.answered_at = self.silent_since = self.clock.now
         self.known, self.new_addresses, self.signals = {}, 0, 0
         first, *later = pod.hosts_since_order
@@ -45,19 +46,33 @@ class Imex(Process):
 
     @property
     def answers(self):
-        return self.runs and not self.hung
+        return self.runs and not self.hung and self._starved_since is None
 
     @property
     def serves(self):
         return self.state == "READY" and self.answers and not self.told_to_stop
 
-    def hang(self):
+    @property
+    def cpu_wait(self):
+        return self._starved_before + self.clock.now - (self._starved_since or self.clock.now)
+
+    def starve(self):
+        self._starved_since = self._starved_since or self.clock.now
+
+    def feed(self):
+        self._starved_before, self._starved_since = self.cpu_wait, None
+        self._catch_up()
+
+    def hang(self, how="stuck"):
         if not self.hung:
             waiting_since = min(self._queries.values(), default=self.clock.now)
-            self.hung, self.silent_since = True, max(waiting_since, self.answered_at)
+            self.hung, self.silent_since = how, max(waiting_since, self.answered_at)
 
     def unhang(self):
-        self.hung = False
+        self.hung = ""
+        self._catch_up()
+
+    def _catch_up(self):
         for reply in list(self._queries):
             self.after(0, lambda reply=reply: self._answer(reply))
 
@@ -66,7 +81,7 @@ class Imex(Process):
         self.after(self.node.imex_delay, lambda: self._answer(reply))
 
     def _answer(self, reply):
-        if not self.hung and self._queries.pop(reply, None):
+        if self.answers and self._queries.pop(reply, None):
             self.answered_at = self.clock.now
             reply(self)
 
@@ -94,7 +109,7 @@ class Imex(Process):
 
     def send(self, number, all_of_it=True):
         self.pod.rack.oracle.signalled(self, number)
-        if number == signal.SIGKILL or (number == signal.SIGTERM and not self.hung):
+        if number == signal.SIGKILL or (number == signal.SIGTERM and self.hung != "stuck"):
             self.clock.after(0.05, lambda: self.end(-number if number == signal.SIGKILL else 0))
         self.told_to_stop |= number == signal.SIGTERM
         self.pod.rack.oracle.look()
@@ -116,8 +131,19 @@ class Imex(Process):
             self.pod.holder.reap(status)
 
 
-def ctl(pod, arguments, finish):
-    """Calls `finish` with the exit status and the output, unless it hangs."""
+def run(pod, command, ended):
+    """Calls `ended` with the tool's exit status and output, unless it hangs."""
+    tool, *arguments = command
+    clock = pod.rack.clock
+    if tool == "nvidia-smi":
+        pod.supervisor.after(pod.node.smi_delay, lambda: ended(_smi(pod)))
+    elif tool == "nvidia-imex-ctl":
+        _ctl(pod, arguments, lambda *result: clock.after(CALL_TIME, lambda: ended(result)))
+    else:
+        clock.after(CALL_TIME, lambda: ended((0, f"IMEX version is: {VERSION}\n".encode())))
+
+
+def _ctl(pod, arguments, finish):
     node, config = pod.node, pod.disk.get(arguments[1])
 
     def reply(imex):
@@ -176,8 +202,7 @@ def _matrix_json(lines, rows):
     return json.dumps({"nodes": nodes}).encode()
 
 
-def smi(pod):
-    """The exit status and the output of `nvidia-smi -q -x`."""
+def _smi(pod):
     node = pod.node
     shown = node.smi_shows or node.clique
     node.smi_last_lied = shown == WRONG_CLIQUE

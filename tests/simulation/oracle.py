@@ -82,6 +82,8 @@ EXCUSE_DELAYS = {
     "the clique has other addresses": Delay(25, anywhere=("asleep", "API")),
     "another node was in its slot first": Delay(10, anywhere=("asleep", "API")),
 }
+# A restart waits up to 20 s for the file to hold still, and up to 10 s for a look at the GPUs.
+APPLIED_WITHIN = Delay(32, (*_SMI, "nodes file", "unwell"))
 # A move of the GPUs: an interval to see it, and one to be sure.
 MOVE_DELAY = Delay(130, (*_SMI, "sick GPU"))
 
@@ -190,6 +192,8 @@ class Oracle:
             require(holder.probe("liveness"), f"{pod} fails liveness, which would end its IMEX")
         if not self._spells[pod].began:
             return
+        late = self._overdue(pod, "idle with an old file", APPLIED_WITHIN, now)
+        require(not late, f"{pod} is idle, and has not applied its nodes file")
         self._check(pod, "the readiness probe", lambda: holder.probe("readiness"), now)
         self._check(pod, "the ready file", holder.ready_file_passes, now)
         self._check(pod, "`usable`", lambda: (holder.status() or {}).get("usable"), now)
@@ -272,6 +276,8 @@ class Oracle:
             require(causes, f"{pod} stopped IMEX for no cause{victims}")
         for job in jobs:
             if causes <= {"it was given other nodes", "the clique has other addresses"}:
+                waits = self._rack.setup.restart == "when-idle"
+                require(not waits, f"{pod} did not wait for the end of {job}")
                 due = job.let_in_despite.get(imex.node)
                 require(not due, f"{pod} let {job} in with {due}, and then stopped IMEX under it")
 

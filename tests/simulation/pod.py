@@ -12,7 +12,7 @@ FAILED_PROBES_TO_KILL = 12  # one each 5 s: the chart's minute
 class Pod:
     def __init__(self, rack, node, name, uid, address):
         self.rack, self.node, self.name, self.uid, self.address = rack, node, name, uid, address
-        self.disk, self.hosts_since_order = Disk(node, rack.clock), []
+        self.disk, self.hosts_since_order = Disk(node), []
         self.ending = self.stuck = False
         self.imex = self.supervisor = None
         self.holder, self._failed_probes = product.HolderProcess(self), 0

@@ -6,9 +6,10 @@ import json
 import logging
 import random
 import signal
+import types
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import structlog
 
@@ -20,22 +21,28 @@ from imexd.holder.child import SupervisorChild
 from imexd.holder.daemon import Daemon
 from imexd.holder.holder import Holder
 from imexd.kube.api import ApiError, refusal
-from imexd.nvidia.fabric import smi
-from imexd.nvidia.imex import ctl, links
+from imexd.nvidia import calls
+from imexd.nvidia.imex import links
 from imexd.nvidia.imex.config import Config
 from imexd.peers.saved import Saved
+from imexd.policy.decide import Action, has_fresh_readings
+from imexd.policy.events.node import FreshReadingsWanted
+from imexd.policy.events.runs import GivenFileSeen
+from imexd.policy.slurm import Job
+from imexd.policy.state import Question
+from imexd.process.children import Result
 from imexd.process.spawn import Command
-from imexd.slurm import controller, hooks
+from imexd.slurm.controller import Allocation
+from imexd.slurm.job_scope import JobScope
+from imexd.slurm.nodes_file import NodesFile
 from imexd.status import link_check, nodes
-from imexd.supervisor.effects.holder import HolderLink
-from imexd.supervisor.gate import Gate
-from imexd.supervisor.loop import Supervisor, World
-from imexd.supervisor.policy import events
-from imexd.supervisor.policy.decide import Action
-from imexd.supervisor.policy.events import Question
-from imexd.supervisor.watchers.holder import HolderWatch
+from imexd.supervisor.loop import Supervisor
+from imexd.supervisor.main import inspection_from
+from imexd.watch import watchers
+from imexd.watch.holder_link import HolderLink
+from imexd.watch.loop import World
 from tests.simulation import apiserver, nvidia
-from tests.simulation.clock import EPOCH, STEP, Process, Thread
+from tests.simulation.clock import EPOCH, STEP, Process, Thread, until_called
 from tests.simulation.node import HISTORY, HOSTS, SHARED, STATE
 
 DOMAIN = "domain-uid"
@@ -48,15 +55,29 @@ SOURCES = {
     "domain-names": {"peers": "clique", "rows_in_domain": True},
     "domain-ips": {"peers": "clique", "rows_in_domain": True, "addressing": "ips"},
 }
-# Parsing is most of a reading's cost, and the same output comes again and again.
-read_fabric, read_links = map(functools.lru_cache(1024), (smi.interpret, links.parse))
 
 
-def silence_the_log():
-    structlog.configure(
-        wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL),
-        cache_logger_on_first_use=True,
-    )
+def _command(_settings, name, *arguments):
+    return Command([name, *arguments], {})
+
+
+def _wait_for_port(_run):
+    return until_called(nvidia.START_TIME)
+
+
+@contextlib.contextmanager
+def joined():
+    """For the few calls to the system that the product makes through no object of ours."""
+    quiet = structlog.make_filtering_bound_logger(logging.CRITICAL)
+    structlog.configure(wrapper_class=quiet, cache_logger_on_first_use=True)
+    with (
+        mock.patch.object(calls, "command", _command),
+        mock.patch.object(watchers, "_wait_for_port", _wait_for_port),
+        # Parsing is most of a reading's cost, and the same output comes again and again.
+        mock.patch.object(calls, "judge_call", functools.cache(calls.judge_call)),
+        mock.patch.object(links, "parse", functools.cache(links.parse)),
+    ):
+        yield
 
 
 def settings_of(pod):
@@ -77,6 +98,7 @@ def settings_of(pod):
         recovery_timeout=60,
         ready_when=setup.ready_when,
         label_node=setup.label_node,
+        restart=setup.restart,
     )
 
 
@@ -89,18 +111,14 @@ def wait_passes(answer, names):
 
 def run_prolog(node, job, running):
     """The part of Slurm's prolog that decides the nodes file. Jobs are (number, start, nodes)."""
-    path = node.folder / "given"
-    jobs = [controller.Job(str(n), str(n), "RUNNING", at, True) for n, at, _ in running]
-    hooks.Prolog(
-        hooks.Allocation(str(job[0]), "", "", node.name, True),
-        SimpleNamespace(
-            settings=SimpleNamespace(state_dir=node.folder),
-            nodes_file=lambda: path,
-            locked=contextlib.nullcontext,
-        ),
-        SimpleNamespace(jobs_on=lambda _: jobs),
-        "job",
-    )._take_imex({each.name: each.address for each in job[2]})
+    jobs = [Job(str(n), str(n), "RUNNING", at, True, 0) for n, at, _ in running]
+    JobScope(
+        Allocation(str(job[0]), "", "", node.name, True),
+        {each.name: each.address for each in job[2]},
+        types.SimpleNamespace(locked=contextlib.nullcontext, imex_pid=lambda: str(node.imex.pid)),
+        NodesFile(node.folder / "given"),
+        types.SimpleNamespace(jobs_on=lambda _: jobs),
+    ).look(lambda *_: link_check.Verdict(), 0)
 
 
 class Worker:
@@ -158,7 +176,8 @@ class Api(apiserver.Client):
 
 
 class Machine:
-    def __init__(self, pod):
+    def __init__(self, process):
+        self._process, pod = process, process.pod
         self._pod, self._node, self._disk = pod, pod.node, pod.disk
         self._saved_path = f"{SHARED if pod.rack.under_driver else STATE}saved.json"
 
@@ -170,13 +189,13 @@ class Machine:
         return self._disk.version(path)
 
     def read(self, path):
-        self._disk.wait_for(str(path))
+        self._disk.wait_for(str(path), self._process)
         return self._disk.get(str(path)).encode()
 
     def replace(self, path, text, setting=""):
         if self._disk.get(path, None) == text:
             return False
-        self._disk.wait_for(path)
+        self._disk.wait_for(path, self._process)
         if (fault := self._node.disk_fault) and path != HOSTS:
             raise ImexdError("unwritable", f"cannot write {path}: {fault}", "free it")
         self._disk.put(path, text)
@@ -224,7 +243,7 @@ class Machine:
         return []
 
     def command(self, name, *arguments):
-        return Command([name, *arguments], {})
+        return _command(None, name, *arguments)
 
 
 class Folder:
@@ -255,7 +274,7 @@ class HolderProcess(Process):
         super().__init__(pod.rack.clock)
         child = None if pod.rack.setup.two_containers else SupervisorChild()
         self.pod, self.core = pod, Holder(Folder(self.clock), child)
-        self.core.daemon = HeldImex(pod)
+        self.core.daemon, self.core._inspect = HeldImex(pod), self._inspect
         self._loop = Thread(self, self._settle)
         self._loop.wake()
 
@@ -285,6 +304,14 @@ class HolderProcess(Process):
                 self._loop.wake(child.start_at - now + STEP)
         self._loop.wake(core.settle(now) - now + STEP)
 
+    def _inspect(self, port, now):
+        imex, listener = self.pod.imex, nvidia.listener(self.pod)
+        return {
+            "listener": "nobody" if not listener else "ours" if listener is imex else "another",
+            "stopped": "1" * bool(imex and imex.hung == "stopped"),
+            "waited": str(imex.cpu_wait if imex else 0.0),
+        }
+
     def _peek(self):
         return self.core._peek(self.clock.now) if self.runs else {"absent": "no answer"}
 
@@ -309,7 +336,7 @@ _parsed = functools.lru_cache(16)(json.loads)
 class Link(HolderLink):
     def __init__(self, supervisor):
         self._supervisor, self.holder = supervisor, supervisor.pod.holder
-        self.greeting, self.lost, self.closing = {}, False, False
+        self.greeting, self.lost = {}, False
 
     def send(self, kind, fields=None, **more):
         message, holder = {"is": kind, **(fields or {}), **more}, self.holder
@@ -331,7 +358,8 @@ class SupervisorProcess(Process):
     def __init__(self, pod):
         super().__init__(pod.rack.clock)
         self.pod, self.core, self._link, self._unread = pod, None, None, []
-        self._loop, self._waits = Thread(self, self._turn), []
+        self._loop, self._exiting = Thread(self, self._turn), False
+        self._calls_begun, self._inspections, self._waits = set(), [], []
         self.after(0.05, self._attach)
 
     def send(self, message, all_of_it=True):
@@ -360,9 +388,15 @@ class SupervisorProcess(Process):
         self.pod.supervisor_ended()
 
     def lose_holder(self):
-        if self._link:
+        def notice():
+            if self.core:
+                self.core.lose_holder()
+            elif not self._link.greeting:
+                self.end(1)
+
+        if self._link and not self._link.lost:
             self._link.lost = True
-            self.after(STEP, self._loop.wake)
+            self.after(2 * STEP, notice)
 
     def say(self, line):
         if self._link and self._link.holder.runs:
@@ -370,21 +404,18 @@ class SupervisorProcess(Process):
 
     def wait(self, names, passed, *, over_http):
         """One look of `imexd wait`."""
-        since = self.clock.now
+        since, core = self.clock.now, self.core
 
         def answer():
-            if (
-                self._gate._is_worth_waiting(since)
-                and self.clock.now < since + link_check.LONGEST_HOLD
-            ):
-                return self._waits.append(answer)
-            latest, fresh = self.core.reports.latest, self._gate._is_fresh(since)
-            if latest and wait_passes(link_check.answer(latest.status, fresh), names):
-                passed()
-            return None
+            if self.clock.now < since + link_check.LONGEST_HOLD and not core.can_answer_wait(since):
+                self._waits.append(answer)
+            elif core.latest and not self._exiting:
+                fresh = has_fresh_readings(core.state, since)
+                if wait_passes(link_check.answer(core.latest.status, fresh), names):
+                    passed()
 
-        if self.core and (over_http or self.pod.holder.probe("readiness")):
-            self.after(STEP, answer)
+        if core and (over_http or self.pod.holder.probe("readiness")):
+            self.after(STEP, lambda: (core.post(FreshReadingsWanted(since)), answer()))
 
     def _attach(self):
         if not self.pod.holder.alive:
@@ -396,16 +427,21 @@ class SupervisorProcess(Process):
         self.pod.rack.oracle.look()
 
     def _receive(self, message):
-        if "record" in message:
+        if message["is"] == "refused":
+            self.end(1)
+        elif "record" in message:
             self._link.greeting = message
             Thread(self, self._begin).wake(IMPORT_TIME)
+        elif message["is"] == "inspect":
+            while self._inspections:
+                self._inspections.pop()(inspection_from(message))
         elif self.core:
-            self._watch.take(message)
+            self.core.hear(message)
         else:
             self._unread.append(message)
 
     def _begin(self):
-        pod, config, machine = self.pod, None, Machine(self.pod)
+        pod, config, machine = self.pod, None, Machine(self)
         try:
             config = machine.load_config()
         except ImexdError as error:
@@ -413,114 +449,81 @@ class SupervisorProcess(Process):
                 self._quit(error.problem)
                 return
         runtime = VirtualRuntime(self, pod.node, pod.rack.chance.random())
-        world = World(runtime, self._link, machine, Watchers(self).ask, self._loop.wake, Api(self))
-        self.core = Supervisor(settings_of(pod), config, world, self.clock.now)
-        self._watch = HolderWatch(self._link, self.core.state, self.core.post)
-        self._gate = Gate(self.core)
+        settings, world = settings_of(pod), World(runtime, self._link, self._loop.wake)
+        self.core = Supervisor(settings, config, world, machine, self.clock.now, Api(self))
+        self._watchers = watchers.Watchers(settings, Children(pod), self._inspect, None)
         for message in self._unread:
-            self._watch.take(message)
+            self.core.hear(message)
+        if self._link.lost:
+            self.core.lose_holder()
 
     def _turn(self):
-        if not self.core:
-            if self._link.lost and not self._link.greeting:
-                self._exit(self._exec)
+        if self._exiting:
             return
-        wake_at = self.core.turn()
-        if wake_at is not None and self._link.lost:
-            self.core.detach()
-            self._exit(self._exec)
-        elif wake_at is not None:
-            waits, self._waits = self._waits, []
-            for answer in waits:
-                answer()
-            self._loop.wake(max(0, wake_at - self.clock.now) + STEP)
+        if (wake_at := self.core.turn()) is None:
+            self._exit()
+            return
+        wanted = self.core.state.calls.values()
+        for call in wanted:
+            if call not in self._calls_begun and call.question is not Question.LAUNCH:
+                self.start_task(self._reply(call), lambda call=call: call in wanted)
+        self._calls_begun, waits, self._waits = set(wanted), self._waits, []
+        for answer in waits:
+            answer()
+        self._loop.wake(max(0, wake_at - self.clock.now) + STEP)
+
+    async def _reply(self, call):
+        state = self.core.state
+        if call.question is Question.GIVEN_FILE:  # the real watcher takes a thread for it
+            signature = probe.signature(state.given_file)
+            await until_called(STEP)
+            self.core.post(GivenFileSeen(call, signature))
         else:
-            self.core.leave()
-            if self.core.decision.action is Action.GIVE_UP:
-                self.pod.rack.oracle.gave_up(self.pod)
-                self._exit(lambda: self._quit(self.core.decision.reason))
-            else:
-                self._exit(lambda: self.end(0))
+            self.core.post(await self._watchers.reply(call, state))
+
+    def _inspect(self, run):
+        self._link.send("inspect", port=str(run.launch.command_port))
+        return until_called(by=self._inspections.append)
 
     def _terminate(self):
         if not self.core:
             self.end(0)
-        elif not self.core.state.closing:
-            self.core.detach()
-            self._exit(lambda: self.end(0))
+        elif not (self.core.state.closing or self._link.lost or self._exiting):
+            self._exit()
 
-    def _exit(self, then):
-        """The loop is over, and the workers have a moment for their last words."""
-        self._loop._action = lambda: None
-        self.after(STEP / 2, then)
+    def _exit(self):
+        def once_the_workers_have_finished():
+            action = self.core.decision and self.core.decision.action
+            if action is Action.GIVE_UP:
+                self.pod.rack.oracle.gave_up(self.pod)
+                self._quit(self.core.decision.reason)
+            elif action is Action.AWAIT_NEW_HOLDER:
+                self.alive = False
+                self.pod.start_supervisor()
+            else:
+                self.end(0)
 
-    def _exec(self):
-        if self._link.closing:
-            self.end(0)
-        else:
-            self.alive = False
-            self.pod.start_supervisor()
+        self._exiting = True
+        self.core.finish()
+        self.after(STEP, once_the_workers_have_finished)
 
     def _quit(self, problem):
-        self._link.quit(1, str(problem))
+        self._link.quit(1, problem)
         self.end(1)
 
 
-class Watchers:
-    """Answers the loop's questions as the real watchers would."""
+class Children:
+    """Runs NVIDIA's tools for the real watchers."""
 
-    def __init__(self, supervisor):
-        self._process, self._pod, self._asked = supervisor, supervisor.pod, {}
+    def __init__(self, pod):
+        self._pod = pod
 
-    def ask(self, question):
-        self._asked[question] = ticket = object()
-        run, pod = self._process.core.state.run, self._pod
+    def spawn(self, command):
+        return types.SimpleNamespace(arguments=command.arguments, was_starved=False)
 
-        def later(delay, action):
-            self._process.after(delay, lambda: self._asked[question] is ticket and action())
+    async def run(self, command, *, within, limit=0):
+        return await self.collect(self.spawn(command), within=within)
 
-        def post(event, final=True):
-            self._asked[question] = None if final else ticket
-            self._process.core.post(event)
-
-        if question is Question.FABRIC:
-            later(
-                pod.node.smi_delay, lambda: post(events.FabricRead(read_fabric(*nvidia.smi(pod))))
-            )
-        elif question is Question.VERSION:
-            later(0.02, lambda: post(events.VersionRead(nvidia.VERSION)))
-        elif question is Question.LINKS:
-            self._links(run, later, lambda found: post(events.LinksRead(run.number, found)))
-        else:
-            wait = 0 if run.answer or run.state else nvidia.START_TIME
-            tell = lambda a, final=True: post(events.Answered(run.number, a, final), final)  # noqa
-            later(wait, lambda: self._query(later, tell))
-
-    def _links(self, run, later, tell):
-        def parse(_, output):
-            try:
-                return read_links(output, run.roster.node_id(run.roster.me) or 0)
-            except ImexdError as error:
-                return error.problem
-
-        later(links.TIMEOUT, lambda: tell(links.unreadable("did not finish").problem))
-        arguments = "-c", nvidia.CONFIG, "-N", "-j"
-        nvidia.ctl(self._pod, arguments, lambda *r: later(0.05, lambda: tell(parse(*r))))
-
-    def _query(self, later, tell):
-        pod, silent = self._pod, ctl.Answer(ctl.Outcome.NO_ANSWER)
-
-        def late():
-            if pod.node.ctl_hangs_on == "-c":
-                return tell(ctl.broken("does not finish"))
-            return tell(silent, False)
-
-        def timed_out():
-            imex = pod.imex
-            proven = imex and imex.hung and imex.silent_since < imex.clock.now - 29
-            tell(silent if proven else ctl.Answer(ctl.Outcome.NO_PROOF))
-
-        later(3, late)
-        later(30, timed_out)
-        arguments = "-c", nvidia.CONFIG, "-q"
-        nvidia.ctl(pod, arguments, lambda *r: later(0.03, lambda: tell(ctl.interpret(*r))))
+    async def collect(self, child, *, within, limit=0):
+        ended = await until_called(within, lambda end: nvidia.run(self._pod, child.arguments, end))
+        return Result(*(ended or (None, b"")))

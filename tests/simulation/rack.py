@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tests.simulation import healing
 from tests.simulation.apiserver import Server, stamp
-from tests.simulation.clock import START, Clock
+from tests.simulation.clock import START, Clock, abandon
 from tests.simulation.jobs import Scheduler
 from tests.simulation.node import Node
 from tests.simulation.oracle import Oracle, require
@@ -25,6 +25,7 @@ class Setup(NamedTuple):
     two_containers: bool = False
     label_node: bool = False
     ready_when: str = "local"
+    restart: str = "at-once"
     spare_slots: int = 0
     size: int = 3
 
@@ -54,10 +55,8 @@ class Rack:
         self.clock.after(1, self._tick)
 
     def close(self):
-        """Ends the threads of the calls that are still blocked."""
         for node in self.nodes:
-            for call in itertools.chain(*node.stalled.values()):
-                call.abandon()
+            abandon(itertools.chain(*node.stalled.values()))
 
     def note(self, what):
         self.trace.append(f"{self.clock.now - START:8.2f}  {what}")

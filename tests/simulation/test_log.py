@@ -3,7 +3,7 @@
 import pytest
 from structlog.testing import CapturingLogger
 
-from imexd.supervisor.effects import narrator
+from imexd.watch import narrator
 
 STOP_TIMEOUT = 5
 

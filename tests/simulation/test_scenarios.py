@@ -6,8 +6,6 @@ from tests.simulation import healing, product
 from tests.simulation.episode import inflict, within
 from tests.simulation.node import WRONG_CLIQUE
 
-not_mended_yet = pytest.mark.xfail(reason="the fault is still there")
-
 
 def start_job(rack, nodes=None):
     job = rack.scheduler.submit(nodes or rack.nodes, 3600)
@@ -20,7 +18,6 @@ def runs(rack, job):
     return job in rack.scheduler.jobs_on(job.nodes[0])
 
 
-@not_mended_yet
 def test_a_reload_after_the_config_names_another_nodes_file_spares_the_job(formed):
     rack = formed("file")
     job, node = start_job(rack), rack.nodes[0]
@@ -32,7 +29,6 @@ def test_a_reload_after_the_config_names_another_nodes_file_spares_the_job(forme
     assert runs(rack, job)
 
 
-@not_mended_yet
 def test_imex_comes_back_from_a_crash_after_the_config_names_another_nodes_file(formed):
     rack = formed("file")
 
@@ -41,7 +37,6 @@ def test_imex_comes_back_from_a_crash_after_the_config_names_another_nodes_file(
     within(rack, 20, healing.job_cannot_run)
 
 
-@not_mended_yet
 def test_two_wrong_cliques_with_failed_readings_between_them_are_no_move(formed):
     rack = formed()
     job, node = start_job(rack), rack.nodes[0]
@@ -60,10 +55,14 @@ def test_two_wrong_cliques_with_failed_readings_between_them_are_no_move(formed)
     assert runs(rack, job)
 
 
-@not_mended_yet
 def test_a_prolog_that_comes_late_spares_the_job_that_was_let_in_before_it(formed):
     rack = formed("file")
     shared, second, third = rack.nodes
+    six = 6, 50, rack.nodes[::-1]
+    product.run_prolog(shared, six, running=[six])
+    rack.give_files(six[2])
+    rack.clock.run(20)
+
     seven, eight = (7, 100, [shared, second]), (8, 100, [shared, third])
     product.run_prolog(shared, eight, running=[seven, eight])
     job = start_job(rack, eight[2])
@@ -73,7 +72,6 @@ def test_a_prolog_that_comes_late_spares_the_job_that_was_let_in_before_it(forme
     assert runs(rack, job)
 
 
-@not_mended_yet
 def test_readiness_by_peers_does_not_rest_on_an_old_matrix(formed):
     rack = formed(ready_when="peers")
     node = rack.nodes[0]
@@ -84,7 +82,6 @@ def test_readiness_by_peers_does_not_rest_on_an_old_matrix(formed):
     assert not node.pods[0].holder.probe("readiness")
 
 
-@not_mended_yet
 def test_the_label_goes_when_the_holder_dies_and_the_supervisor_lives(formed):
     rack = formed(two_containers=True, label_node=True)
     node = rack.nodes[0]
@@ -97,7 +94,6 @@ def test_the_label_goes_when_the_holder_dies_and_the_supervisor_lives(formed):
 
 @pytest.mark.parametrize("after", [0.01, 0.3, 0.8, 2])
 @pytest.mark.parametrize("over_http", [True, False])
-@not_mended_yet
 def test_wait_lets_no_job_in_just_before_a_restart(formed, over_http, after):
     rack = formed("file")
     pair = rack.nodes[:2]
@@ -127,7 +123,6 @@ def test_a_paused_holder_does_not_believe_a_frozen_supervisor_for_longer(formed)
 
 @pytest.mark.parametrize("stall", ["history_stalls", "status_file_stalls"])
 @pytest.mark.parametrize("then", ["imex_crashes", "pod_killed"])
-@not_mended_yet
 def test_a_stalled_report_file_does_not_keep_imex_down(formed, stall, then):
     rack = formed()
     node = rack.nodes[0]
@@ -136,3 +131,52 @@ def test_a_stalled_report_file_does_not_keep_imex_down(formed, stall, then):
     for _ in range(3):
         inflict(rack, then, node)
         within(rack, 15, healing.job_cannot_run)
+
+
+@pytest.mark.parametrize("source", ["file", "pods-ips"])
+def test_a_restart_waits_for_the_job_and_follows_within_20_s(formed, source):
+    rack = formed(source, restart="when-idle")
+    *pair, third = rack.nodes
+    job, old = start_job(rack, pair), pair[0].imex
+
+    if source == "file":
+        rack.give_files(pair)
+    else:
+        third.address = rack.new_address()
+        rack.delete_pod(third.pods[0])
+    rack.clock.run(150)
+    assert runs(rack, job)
+    assert pair[0].pods[0].holder.status()["restart_waiting_since"]
+
+    job.ends_at = rack.clock.now
+    within(rack, 20, lambda _: old.alive and "IMEX has not been restarted")
+
+
+@pytest.mark.parametrize("how", [["supervisor_killed", "imex_crashes"], ["pod_killed"]])
+def test_a_new_supervisor_does_not_start_imex_on_one_wrong_clique(formed, how):
+    rack = formed("file")
+    node = rack.nodes[0]
+
+    node.smi_shows = WRONG_CLIQUE
+    for kind in how:
+        inflict(rack, kind, node)
+    rack.clock.run(5)
+    node.smi_shows = ""
+    within(rack, 20, healing.job_cannot_run)
+    rack.clock.run(5)
+    job = start_job(rack)
+    rack.clock.run(140)
+    assert runs(rack, job)
+
+
+def test_time_in_which_only_ctl_hung_does_not_count_against_imex(formed):
+    rack = formed()
+    job, node = start_job(rack), rack.nodes[0]
+
+    inflict(rack, "ctl_hangs", node)
+    rack.clock.run(12)
+    node.imex.hang("stopped")
+    rack.clock.run(25)
+    node.imex.unhang()
+    rack.clock.run(20)
+    assert runs(rack, job)

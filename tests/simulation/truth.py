@@ -32,6 +32,8 @@ def troubles(pod):
         yield "silent IMEX"
     if has_other_file(imex):
         yield "other nodes file"
+        if not pod.rack.scheduler.jobs_on(node):
+            yield "idle with an old file"
     peers = [each for each in pod.rack.daemons() if each is not imex and each.serves]
     if node.given is not None:
         # Only ctl can tell such a node of its peers. behaviour.md states that limit.

@@ -36,6 +36,12 @@ def pytest_cmdline_main(config):
         os.execv(sandbox[0], [*sandbox, sys.executable, *sys.orig_argv[1:]])
 
 
+def pytest_collection_modifyitems(items):
+    """`make mutants` stops at a mutant's first failure, so the quickest tests come first."""
+    if "MUTANT_UNDER_TEST" in os.environ:
+        items.sort(key=lambda item: ("simulation" in item.path.parts, item.nodeid))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """A missing real part skips the test on a laptop, and fails it in CI."""

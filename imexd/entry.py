@@ -16,6 +16,8 @@ def imexd() -> None:
             probe.answer(arguments[1])
     elif command in ("run", "hold"):
         _become_holder(arguments, alone=command == "hold")
+    elif command == "observe" and "--once" not in arguments:
+        _become_holder(arguments, alone=False)
     _run("main", arguments)
 
 
@@ -42,7 +44,8 @@ def _become_holder(arguments: list[str], *, alone: bool) -> None:
                 value = word.partition("=")[2] or following
         return value.strip() and os.path.abspath(value.strip())
 
-    socket_path = setting("--holder", "IMEXD_HOLDER")
+    # An observer always has a holder of its own, and so can never reach one that runs an IMEX.
+    socket_path = "" if arguments[0] == "observe" else setting("--holder", "IMEXD_HOLDER")
     attaches = not alone and (socket_path or wire.CHILD_VARIABLE in os.environ)
     flags = {word.partition("=")[0] for word in arguments if word.startswith("-")}
     if attaches or flags & {"-h", "--help"}:
@@ -58,7 +61,7 @@ def _become_holder(arguments: list[str], *, alone: bool) -> None:
         loop = Loop(state_dir, socket_path, with_supervisor=not alone)
     except OSError as error:
         from imexd.cli.hold import refusal
-        from imexd.cli.run import leave_last_words
+        from imexd.cli.service import leave_last_words
 
         problem = refusal(error, state_dir).problem
         leave_last_words(problem, os.environ)

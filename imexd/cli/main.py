@@ -34,6 +34,7 @@ _RELEVANT = {
     "probe": ("IMEXD_STATE_DIR",),
     "wait": ("IMEXD_STATE_DIR",),
     "verify": (),
+    "observe": ("IMEXD_CONFIG", "IMEXD_DRIVER_ROOT", "IMEXD_STATE_DIR", "IMEXD_HTTP"),
     "upgrade": (),
     "status": ("IMEXD_STATE_DIR",),
     "bundle": ("IMEXD_STATE_DIR",),

@@ -84,6 +84,8 @@ def decide(state: State) -> Decision:
     run = state.run
     if state.holder_lost:
         return Decision(Phase.NOT_READY, _HOLDER_LOST, Action.AWAIT_NEW_HOLDER)
+    if state.closing and (not run or state.observing):
+        return Decision(Phase.STOPPING, _SHUTDOWN, Action.EXIT)
     if not run:
         return _without_imex(state)
     if run.stop_reason or state.closing:
@@ -152,7 +154,7 @@ def condition(state: State, run: Run, stop: Stop | None) -> Decision:
 
 def pending_restart(state: State, run: Run, stop: Stop | None) -> Problem | None:
     """What to say while a new nodes file is not yet applied."""
-    if not stop or not isinstance(stop.proof, NodesChanged):
+    if not stop or not isinstance(stop.proof, NodesChanged) or state.observing:
         return None
     if run.waiting_for_job_since is None or not run.jobs:
         return stop.proof.reason
@@ -185,14 +187,14 @@ def _signal_at(state: State, run: Run) -> float:
 
 
 def _without_imex(state: State) -> Decision:
-    if state.closing:
-        return Decision(Phase.STOPPING, _SHUTDOWN, Action.EXIT)
     if state.fatal:
         return Decision(Phase.STOPPING, state.fatal, Action.GIVE_UP)
     if state.unexplained_exit:
         return _look_at_given_file(state)
-    if waiting := wait_for_place(state):
+    if waiting := _wait_for_place(state):
         return waiting
+    if state.observing:
+        return Decision(Phase.NOT_READY, state.why_not_found or _STARTING)
     assert state.roster
     if state.prepared and same_launch(state.prepared.roster, state.roster):
         return Decision(Phase.STARTING, _starting(state), Action.START)
@@ -201,7 +203,7 @@ def _without_imex(state: State) -> Decision:
     return _before_start(state, None)
 
 
-def wait_for_place(state: State) -> Decision | None:
+def _wait_for_place(state: State) -> Decision | None:
     """None once the node has a clique, a slot and the expected peers."""
     gpus, roster, expected = state.gpus, state.roster, state.settings.expect_nodes
     if not state.fabric.clique:

@@ -26,6 +26,11 @@ ROUTINE = (
 )
 USABLE_AFTER = 30  # how long a node that was unusable must be well before it gets its label back
 _LONGEST_CATCHING_UP = 15
+_FILE_NOT_APPLIED = Problem(
+    "config-differs",
+    "the nodes file has changed since IMEX started, and IMEX reads it only then",
+    "undo the change, or restart IMEX on the whole clique once no job uses it",
+)
 _TLS_STALE = Problem(
     "tls-stale",
     "the TLS files have changed, and IMEX before 580 cannot reload them",
@@ -62,8 +67,10 @@ def _about_run(state: State, run: Run, decision: Decision) -> list[Problem | Non
     found: list[Problem | None] = []
     if restart := pending_restart(state, run, decision.stop):
         found.append(replace(restart, blocks=True))
+    if state.observing and run.outdated_since is not None:
+        found.append(_FILE_NOT_APPLIED)
     if state.view.stale and run.roster.addressing != GIVEN:  # this pod is about to be stopped
-        found = [*found, replace(state.view.wait, blocks=True)]
+        found.append(replace(state.view.wait, blocks=True))
     if run.tls_changed and not version.takes_signal(run.version):
         found.append(_TLS_STALE)
     if state.serving:
@@ -111,11 +118,9 @@ def is_catching_up(state: State) -> bool:
     return state.serving and bool(unread or links_unread or links.reconnecting)
 
 
-def status(
-    state: State, decision: Decision, warned: list[Problem], node: str, pid: int, *, observing: bool
-) -> Status:
+def status(state: State, decision: Decision, warned: list[Problem], node: str, pid: int) -> Status:
     run, gpus, http = state.run, state.gpus, state.settings.http
-    roster = state.roster or (run.roster if run else None)
+    roster = state.members
     answering = run and decision.phase is not Phase.STOPPING
     described: Status = {
         "v": FORMAT,
@@ -155,7 +160,7 @@ def status(
         "terms": run.launch.terms if run else {},
         "http_port": http[1] if http else None,
         "restart_waiting_since": run.waiting_for_job_since if run else None,
-        "observing": observing,
+        "observing": state.observing,
     }
     described["usable"] = verdict.is_usable(described)
     return described

@@ -35,14 +35,15 @@ class Incidents:
 
     def _begin(self, fault: Problem, wall: float, ended_at: float | None, times: int) -> None:
         self.counts[fault.code] += times
-        key = _identity(fault.code, fault.nodes)
+        key, cause = _identity(fault.code, fault.nodes), fault.cause[:_LONGEST_CAUSE]
         for entry in reversed(self.entries):
             recent = entry["ended_at"] is None or abs(wall - entry["ended_at"]) < SAME_WITHIN
-            if recent and _identity(entry["code"], entry["nodes"]) == key:
+            # Each reason for which `imexd run` would have restarted IMEX is worth its own line.
+            differs = fault.code == "would-restart" and entry["cause"] != cause
+            if recent and not differs and _identity(entry["code"], entry["nodes"]) == key:
                 again: Incident = {**entry, "ended_at": ended_at, "count": entry["count"] + times}
                 self.entries = [again if each is entry else each for each in self.entries]
                 return
-        cause = fault.cause[:_LONGEST_CAUSE]
         new = Incident(
             at=round(wall, 1),
             ended_at=ended_at,

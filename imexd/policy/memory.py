@@ -50,7 +50,7 @@ def history(state: State) -> Json:
     return {
         "v": FORMAT,
         "pod": pod_identity(state.settings),
-        "running": bool(state.run) and not state.closing,
+        "running": bool(state.run) and not state.closing and not state.observing,
         "restarts": {cause.value: n for cause, n in state.restarts.items()},
         "import_errors": state.import_errors,
         "incidents": state.incidents.entries,

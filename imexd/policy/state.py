@@ -12,7 +12,7 @@ from imexd.nvidia.fabric.verdict import Reading
 from imexd.nvidia.imex import links
 from imexd.nvidia.imex.ctl import READY
 from imexd.nvidia.imex.links import LinkReadings
-from imexd.peers.model import NAMES, Candidate, Roster, View
+from imexd.peers.model import GIVEN, NAMES, Candidate, Roster, View
 from imexd.policy.answers import Answers
 from imexd.policy.fabric import Fabric
 from imexd.policy.incidents import Incidents
@@ -76,7 +76,7 @@ class Preparation(NamedTuple):
 class Run:
     """One life of IMEX."""
 
-    number: int  # the holder's count of its starts
+    number: int  # tells it from other lives; the holder's count of its starts
     launch: Launch
     roster: Roster  # the members, as of the last view that fitted its nodes file and slot
     started_at: float
@@ -121,6 +121,7 @@ class State:
     now: float = 0  # on the monotonic clock
     wall: float = 0  # the same moment on the wall clock
     began_at: float = 0  # of the first supervisor under this holder
+    observing: bool = False  # `imexd observe`: something else starts and stops IMEX
     taken_over_at: float = -math.inf  # when this one took over from an earlier one
 
     due: dict[Question, float] = field(default_factory=lambda: {Question.FABRIC: 0.0})
@@ -143,6 +144,7 @@ class State:
     closing: bool = False  # the holder has been told to stop
     holder_lost: bool = False
     fatal: Problem | None = None
+    why_not_found: Problem | None = None  # while observing, once a look has found no IMEX
 
     # An exit and that run's `given_signature`, until we know whether a Slurm epilog caused it.
     unexplained_exit: tuple[Problem, str] | None = None
@@ -167,6 +169,14 @@ class State:
         """The source's roster, if it is for the clique that the GPUs are in."""
         roster = self.view.roster
         return roster if roster and roster.clique == self.fabric.clique else None
+
+    @property
+    def members(self) -> Roster | None:
+        """Whom IMEX should be linked to. A new given file renumbers them, so it does not count."""
+        roster = self.roster
+        return (
+            self.run.roster if self.run and (not roster or roster.addressing == GIVEN) else roster
+        )
 
     @property
     def given_file(self) -> str:

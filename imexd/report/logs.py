@@ -96,3 +96,9 @@ def configured(settings: Settings, first_warnings: list[Problem]) -> Iterator[No
         yield
     finally:
         stderr.flush(1)
+
+
+def silence() -> None:
+    import structlog
+
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())

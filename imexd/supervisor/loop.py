@@ -19,11 +19,11 @@ from imexd.nvidia.imex.log import DaemonLog, last_errors
 from imexd.peers import saved
 from imexd.peers.model import Candidate, View
 from imexd.policy import describe, memory
-from imexd.policy.decide import Action, Decision, decide
+from imexd.policy.decide import Action, Decision
 from imexd.policy.events.base import Event
 from imexd.policy.events.node import Troubled, ViewChanged
 from imexd.policy.events.running import ImexLogged, Signalled
-from imexd.policy.events.runs import HolderSaid, Started, Stopping
+from imexd.policy.events.runs import RunSeen, Started, Stopping
 from imexd.policy.proofs import Hung, Proof
 from imexd.policy.state import Question
 from imexd.process.spawn import CANNOT_EXECUTE_FIX
@@ -32,7 +32,7 @@ from imexd.status.model import Cause, Phase, Status
 from imexd.supervisor.connect import connect
 from imexd.supervisor.imex_files import ImexFiles, Running
 from imexd.supervisor.machine import Machine
-from imexd.watch.loop import Loop, World, holder_troubles
+from imexd.watch.loop import Loop, World
 
 if TYPE_CHECKING:
     from imexd.kube.api import Api
@@ -75,23 +75,15 @@ class Supervisor(Loop):
         self.hear(world.holder.greeting)
 
     def hear(self, message: wire.Message) -> None:
+        super().hear(message)
         if message["is"] == "output":
             news = self._imex_log.feed(wire.raw(message["text"]), int(message["missed"]))
             if any(news) or not self.state.serving:
                 self.post(ImexLogged(*news))
         elif message["is"] == "state":
-            self.post(holder_troubles(message))
-            self.post(
-                HolderSaid(
-                    int(message["run"]),
-                    int(message["pid"]) if message["pid"] else None,
-                    self._how_it_ended(message),
-                    spawned=not message["error"],
-                    killed=bool(message["killed"]),
-                    closing=bool(message["closing"]),
-                    supervisor_restarts=int(message["restarts"]),
-                )
-            )
+            pid, ended = int(message["pid"] or 0) or None, self._how_it_ended(message)
+            spawned, killed = not message["error"], bool(message["killed"])
+            self.post(RunSeen(int(message["run"]), pid, ended, spawned, killed))
 
     def finish(self) -> None:
         if self.decision and self.decision.action in (Action.EXIT, Action.GIVE_UP):
@@ -135,21 +127,16 @@ class Supervisor(Loop):
     def _apply(self, event: Event) -> None:
         super()._apply(event)
         state = self.state
-        if state.run and isinstance(event, HolderSaid):
+        if state.run and isinstance(event, RunSeen):
             self._narrator.run(state.run)  # the next event of this turn may be its end
         if state.given_file != self._source_file:  # the next IMEX follows another nodes file
             self._source.close(0)
             super()._apply(ViewChanged(View(), state.given_file))
             self._connect()
 
-    def _decide(self) -> Decision:
-        return decide(self.state)
-
     def _act(self, decision: Decision) -> None:
         state = self.state
-        if decision.action is Action.LOOK_AT_GIVEN_FILE:
-            self._ask(Question.GIVEN_FILE)
-        elif decision.action is Action.PREPARE:
+        if decision.action is Action.PREPARE:
             assert state.roster
             skip = state.ended_by is Cause.RECOVERY
             self._files.prepare(self._ask(Question.LAUNCH), state.roster, skip_recovery=skip)
@@ -166,6 +153,8 @@ class Supervisor(Loop):
             log.info("asked nvidia-imex to resolve names and read TLS files again")
         elif decision.stop:
             self._stop(decision.stop.proof)
+        else:
+            super()._act(decision)
 
     def _stop(self, proof: Proof) -> None:
         """The only place that ends IMEX."""

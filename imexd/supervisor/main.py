@@ -21,6 +21,7 @@ from imexd.supervisor.machine import Machine
 from imexd.watch import realtime
 from imexd.watch.holder_link import HolderLink
 from imexd.watch.loop import World
+from imexd.watch.watchers import inspection_from
 
 log = structlog.get_logger()
 
@@ -80,10 +81,3 @@ class _Inspector:
         self._link.send("inspect", port=str(run.launch.command_port))
         await self._answered.wait()
         return inspection_from(self._answer)
-
-
-def inspection_from(answer: wire.Message) -> Inspection:
-    # For a wait that it could not read, a 0.2 holder sends exactly "0".
-    unknown = answer.get("waited_unknown") or answer["waited"] == "0"
-    cpu_wait = None if unknown else float(answer["waited"])
-    return Inspection(answer["listener"], bool(answer["stopped"]), cpu_wait)

@@ -17,10 +17,20 @@ from imexd.holder.folder import READY_FILE
 _LOOK_AGAIN = 0.1
 
 
-class HolderLink:
+class Holder:
+    """What a loop needs of its holder. This one is for running without any."""
+
+    def __init__(self) -> None:
+        self.greeting: wire.Message = {"record": ""}  # the answer to `attach`
+
+    def send(self, kind: str, fields: Mapping[str, str] | None = None, **more: str) -> None:
+        """There is nobody to tell."""
+
+
+class HolderLink(Holder):
     def __init__(self, connection: socket.socket) -> None:
+        super().__init__()
         self.socket = connection
-        self.greeting: wire.Message = {}  # the holder's answer to `attach`
         self.opened_at = time.monotonic()
         self.lost = False
         self._unread = bytearray()

@@ -21,14 +21,14 @@ from imexd.common.settings import Settings
 from imexd.holder import wire
 from imexd.peers import saved
 from imexd.policy import describe, memory
-from imexd.policy.decide import Action, Decision, has_fresh_readings, questions
+from imexd.policy.decide import Action, Decision, decide, has_fresh_readings, questions
 from imexd.policy.events.base import Event
 from imexd.policy.events.node import Asked, HistoryRead, Judged, Troubled, Woke
-from imexd.policy.events.runs import HolderLost
+from imexd.policy.events.runs import HolderLost, HolderSaid
 from imexd.policy.state import LEEWAY, Call, Question, State
 from imexd.status.current import STATUS_FILE
 from imexd.status.model import Status, Verdicts
-from imexd.watch.holder_link import HolderLink
+from imexd.watch.holder_link import Holder
 from imexd.watch.keeper import Disk, Keeper
 from imexd.watch.narrator import Narrator
 from imexd.watch.reports import Reports
@@ -40,7 +40,7 @@ _ENDINGS = Action.EXIT, Action.GIVE_UP, Action.AWAIT_NEW_HOLDER
 
 class World(NamedTuple):
     runtime: Runtime
-    holder: HolderLink
+    holder: Holder
     wake: Callable[[], None]  # asks for a turn, from any thread
 
 
@@ -58,7 +58,9 @@ class Loop(ABC):
         self.settings, self._world, self._disk = settings, world, disk
         self._name = settings.node_name or os.uname().nodename
         self._events: deque[Event] = deque()
-        self.state = State(settings, world.runtime.now(), world.runtime.wall(), began_at)
+        self.state = State(
+            settings, world.runtime.now(), world.runtime.wall(), began_at, self.observing
+        )
         if record := world.holder.greeting["record"]:
             memory.adopt(self.state, json.loads(record))
         self.decision: Decision | None = None
@@ -77,9 +79,15 @@ class Loop(ABC):
         self._events.append(event)
         self._world.wake()
 
-    @abstractmethod
     def hear(self, message: wire.Message) -> None:
         """Turn a message from the holder into events."""
+        if message["is"] != "state":
+            return
+        trouble = message["folder_trouble"]
+        fix = "make the state folder writable and give it free space; `imexd probe` is still right"
+        problems = (Problem("unwritable", f"cannot keep {trouble}", fix),) if trouble else ()
+        self.post(Troubled("holder", problems))
+        self.post(HolderSaid(bool(message["closing"]), int(message["restarts"])))
 
     def lose_holder(self) -> None:
         self.post(HolderLost())
@@ -121,11 +129,13 @@ class Loop(ABC):
             not self.state.serving or has_fresh_readings(self.state, since)
         )
 
-    @abstractmethod
-    def _decide(self) -> Decision: ...
+    def _decide(self) -> Decision:
+        return decide(self.state)
 
     def _act(self, decision: Decision) -> None:
-        raise NotImplementedError(decision.action)
+        """The one action that only looks. The supervisor adds the others."""
+        assert decision.action is Action.LOOK_AT_GIVEN_FILE
+        self._ask(Question.GIVEN_FILE)
 
     @abstractmethod
     def _publish(self, decision: Decision, status: Status) -> None:
@@ -151,8 +161,7 @@ class Loop(ABC):
         if not self._has_news and outlook == self._outlook:
             return
         self._has_news, self._outlook = False, outlook
-        identity = self._name, os.getpid()
-        status = describe.status(state, decision, warnings, *identity, observing=self.observing)
+        status = describe.status(state, decision, warnings, self._name, os.getpid())
         faults = None if catching_up else describe.faults(state, decision, warnings)
         Judged(decision.ready, status["usable"], faults).apply(state)
         status["incidents"], status["time_to_ready"] = state.incidents.entries, state.time_to_ready
@@ -184,12 +193,3 @@ class Loop(ABC):
     def _read_history(self) -> Event:
         text = self._disk.read(history_path(self.settings))
         return HistoryRead(versioned(text, memory.FORMAT) or {})
-
-
-def holder_troubles(message: wire.Message) -> Troubled:
-    """From the holder's `state` message."""
-    problems = []
-    if trouble := message["folder_trouble"]:
-        fix = "make the state folder writable and give it free space; `imexd probe` is still right"
-        problems.append(Problem("unwritable", f"cannot keep {trouble}", fix))
-    return Troubled("holder", tuple(problems))

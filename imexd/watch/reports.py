@@ -11,7 +11,7 @@ from imexd.policy import memory
 from imexd.policy.decide import Decision
 from imexd.policy.state import State
 from imexd.status.model import Status, Verdicts, summary
-from imexd.watch.holder_link import HolderLink
+from imexd.watch.holder_link import Holder
 
 # Any other link is one that a daemon refuses, and `check --imex-peers` fails on.
 _NOT_REFUSED = Link.CONNECTED, Link.DOWN, Link.UNREACHABLE, Link.UNKNOWN
@@ -20,7 +20,7 @@ _BEAT = wire.BEAT + 0.2
 
 
 class Reports:
-    def __init__(self, holder: HolderLink) -> None:
+    def __init__(self, holder: Holder) -> None:
         self.latest: Verdicts | None = None
         self.text = ""  # of the latest status, as JSON
         self.valid_until = -math.inf

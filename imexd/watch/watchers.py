@@ -8,7 +8,7 @@ import anyio
 
 from imexd.common.problem import Problem, unexpected
 from imexd.common.settings import Settings
-from imexd.holder import probe
+from imexd.holder import probe, wire
 from imexd.nvidia import calls
 from imexd.nvidia.fabric.verdict import Reading, failed
 from imexd.nvidia.imex import ctl, ports
@@ -86,6 +86,13 @@ class Watchers:
         query = calls.read_state(self._children, self._settings, config, within)
         answer = await _attempt("running nvidia-imex-ctl", query)
         return ctl.failed(answer) if isinstance(answer, Problem) else answer
+
+
+def inspection_from(answer: wire.Message) -> Inspection:
+    # For a wait that it could not read, a 0.2 holder sends exactly "0".
+    unknown = answer.get("waited_unknown") or answer["waited"] == "0"
+    cpu_wait = None if unknown else float(answer["waited"])
+    return Inspection(answer["listener"], bool(answer["stopped"]), cpu_wait)
 
 
 async def _wait_for_port(run: Run) -> None:

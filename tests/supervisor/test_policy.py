@@ -9,7 +9,7 @@ from imexd.policy import describe
 from imexd.policy.decide import Action, decide, has_fresh_readings
 from imexd.policy.events.node import FreshReadingsWanted
 from imexd.policy.events.running import FilesChecked, Signalled, StateRead
-from imexd.policy.events.runs import HolderLost, HolderSaid, Stopping
+from imexd.policy.events.runs import HolderLost, HolderSaid, RunSeen, Stopping
 from imexd.policy.proofs import Hung, NodesChanged
 from imexd.policy.state import Question
 from tests.support.policy import CRASH, READY, SILENCE, Node, roster
@@ -122,10 +122,10 @@ def test_no_signal_goes_to_a_daemon_that_has_not_answered():
 
 def test_an_unkillable_daemon_gets_no_successor_and_does_not_hold_up_the_exit():
     node = Node()
-    node.at(5, Stopping(Hung(30)), HolderSaid(1, 7, killed=True))
+    node.at(5, Stopping(Hung(30)), RunSeen(1, 7, killed=True))
     stuck = node.at(100)
     assert (stuck.action, stuck.reason.code) == (None, "imex-unkillable")
-    assert node.at(101, HolderSaid(1, 7, killed=True, closing=True)).action is Action.EXIT
+    assert node.at(101, HolderSaid(closing=True)).action is Action.EXIT
 
 
 def test_readiness_ends_with_the_answer_that_it_rests_on():

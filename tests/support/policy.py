@@ -76,7 +76,7 @@ class Node:
         return self.answer(now, Question.SILENCE, check, took)
 
     def end(self, now):
-        return self.at(now, runs.HolderSaid(self.state.last_run, ended=CRASH))
+        return self.at(now, runs.RunSeen(self.state.last_run, ended=CRASH))
 
     def read_links(self, now, connected):
         """IMEX has just answered READY too."""
@@ -97,7 +97,7 @@ class Node:
         """The status, with all that the loop does to the state when it makes one."""
         state, decision = self.state, decide(self.state)
         warned = describe.warnings(state, decision)
-        status = describe.status(state, decision, warned, "me", 1, observing=False)
+        status = describe.status(state, decision, warned, "me", 1)
         faults = describe.faults(state, decision, warned)
         node.Judged(decision.ready, status["usable"], faults).apply(state)
         return status

@@ -79,6 +79,15 @@ def is_open(address: str, port: int) -> bool:
     return False
 
 
+def imex_at(address: str, port: int) -> tuple[int, int | None] | None:
+    """The inode of the socket that listens there, and IMEX's PID if its process can be seen."""
+    if not (listener := next((s for s in _sockets_at(address, {port}) if s.listens), None)):
+        return None
+    if not (owner := _owner(listener.inode)):
+        return int(listener.inode), None
+    return (int(listener.inode), int(owner.pid)) if owner.is_imex else None
+
+
 def _who_has(address: str, port: int, imex_ports: Sequence[int]) -> Problem:
     sockets = list(_sockets_at(address, {port, *imex_ports}))
     listening = {each.port for each in sockets if each.listens}

@@ -3,4 +3,5 @@
 - node.py: time, the GPUs, the peers and the files
 - runs.py: a life of IMEX begins or ends
 - running.py: what is learnt of an IMEX that runs
+- observed.py: what only `imexd observe` meets
 """

@@ -119,7 +119,7 @@ class ViewChanged(Event):
                 run.given_signature = view.given_signature
         elif run.outdated_since is None:
             run.outdated_since = state.now
-        run.links.update(roster, run.roster, run.version, state.now)
+        run.links.update(state.members or roster, run.roster, run.version, state.now)
         if not run.links.all_connected:
             state.ask_by(Question.LINKS, state.now + run.link_pause)
 

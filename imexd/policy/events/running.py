@@ -69,7 +69,7 @@ class LinksRead(Reply):
         assert state.run
         run, health = state.run, state.run.links
         health.take(self.readings, self.call.at, state.now)
-        health.update(state.roster or run.roster, run.roster, run.version, state.now)
+        health.update(state.members or run.roster, run.roster, run.version, state.now)
         rest: float = LINK_INTERVAL
         if health.failure:
             rest = 1 + doubling(0.5, LINK_INTERVAL - 1, health.repeats)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from imexd.common.pacing import doubling
 from imexd.common.problem import Problem
+from imexd.peers.model import Roster
 from imexd.policy.events.base import Event, Reply
 from imexd.policy.events.running import real_addresses
 from imexd.policy.proofs import Proof
 from imexd.policy.seen import Seen
-from imexd.policy.state import ABOUT_THE_NODE, Preparation, Question, Run, State
+from imexd.policy.state import ABOUT_THE_NODE, Launch, Preparation, Question, Run, State
 from imexd.status.model import Cause
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30
@@ -39,16 +40,10 @@ class Started(Event):
         assert prepared
         assert roster
         state.last_run += 1
-        times = state.now, round(state.wall, 3)
-        run = state.run = Run(state.last_run, prepared.launch, roster, *times, state.version)
-        run.given_signature = state.view.given_signature
-        run.skips_recovery = state.ended_by is Cause.RECOVERY
+        skips_recovery = state.ended_by is Cause.RECOVERY
+        run = begin_run(state, state.last_run, prepared.launch, roster)
         run.told, run.tls = real_addresses(prepared.roster.hosts), prepared.tls
-        run.links.update(roster, roster, run.version, state.now)
-        state.due[Question.STATE] = state.now
-        if state.ended_by:
-            state.restarts[state.ended_by] += 1
-        state.has_started, state.ended_by = True, None
+        run.skips_recovery = skips_recovery
 
 
 @dataclass(frozen=True)
@@ -64,42 +59,35 @@ class Stopping(Event):
 
 @dataclass(frozen=True)
 class HolderSaid(Event):
+    closing: bool
+    supervisor_restarts: int = 0
+
+    def apply(self, state: State) -> None:
+        state.closing, state.supervisor_restarts = self.closing, self.supervisor_restarts
+
+
+@dataclass(frozen=True)
+class RunSeen(Event):
+    """What the holder says of its IMEX."""
+
     run: int  # the number of its latest start
     pid: int | None = None
     ended: Problem | None = None  # what became of that run, if it is over
     spawned: bool = True  # False: the binary could not even be executed
     killed: bool = False
-    closing: bool = False
-    supervisor_restarts: int = 0
 
     def apply(self, state: State) -> None:
-        state.closing, state.supervisor_restarts = self.closing, self.supervisor_restarts
         state.last_run = max(state.last_run, self.run)
         if not (run := state.run):
             return
         if self.run < run.number:  # it has not seen our order to start yet
-            state.run = None if self.closing else run  # and now never will obey it
+            state.run = None if state.closing else run  # and now never will obey it
         elif self.ended:
-            self._end(state, run, self.ended)
+            end_run(state, run, self.ended, spawned=self.spawned)
         else:
             run.pid = self.pid
             if self.killed and run.killed_at is None:
                 run.killed_at = state.now
-
-    def _end(self, state: State, run: Run, how: Problem) -> None:
-        forget_run(state)
-        if state.closing:
-            state.incidents.note(
-                Problem("shutdown", "IMEX was stopped along with imexd"), state.wall
-            )
-            return
-        state.ended_by = (run.stop_cause or Cause.CRASH) if self.spawned else None
-        if run.stop_reason:
-            _note_end(state, run.stop_reason, failed=run.stop_cause is Cause.HANG)
-        elif run.launch.given_nodes_file and run.launch.given_nodes_file == state.given_file:
-            state.unexplained_exit = how, run.given_signature
-        else:
-            _note_end(state, how, failed=True)
 
 
 @dataclass(frozen=True)
@@ -122,11 +110,36 @@ class HolderLost(Event):
     """The kernel ends IMEX together with its holder."""
 
     def apply(self, state: State) -> None:
-        forget_run(state)
+        _forget_run(state)
         state.holder_lost = not state.closing
 
 
-def forget_run(state: State) -> None:
+def begin_run(state: State, number: int, launch: Launch, roster: Roster) -> Run:
+    run = state.run = Run(number, launch, roster, state.now, round(state.wall, 3), state.version)
+    run.given_signature = state.view.given_signature
+    run.links.update(roster, roster, run.version, state.now)
+    state.due[Question.STATE] = state.now
+    if state.ended_by:
+        state.restarts[state.ended_by] += 1
+    state.has_started, state.ended_by = True, None
+    return run
+
+
+def end_run(state: State, run: Run, how: Problem, *, spawned: bool = True) -> None:
+    _forget_run(state)
+    if state.closing:
+        state.incidents.note(Problem("shutdown", "IMEX was stopped along with imexd"), state.wall)
+        return
+    state.ended_by = (run.stop_cause or Cause.CRASH) if spawned else None
+    if run.stop_reason:
+        _note_end(state, run.stop_reason, failed=run.stop_cause is Cause.HANG)
+    elif run.launch.given_nodes_file and run.launch.given_nodes_file == state.given_file:
+        state.unexplained_exit = how, run.given_signature
+    else:
+        _note_end(state, how, failed=True)
+
+
+def _forget_run(state: State) -> None:
     state.run = state.given_file_seen = None
     for question in state.calls.keys() - ABOUT_THE_NODE:
         del state.calls[question]

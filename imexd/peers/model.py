@@ -9,10 +9,10 @@ from typing import NamedTuple, Protocol
 from imexd.common.problem import Problem
 
 CLIQUE_LABEL = "resource.nvidia.com/computeDomain.cliqueID"
-# Where unused slots point. A name without an address would be asked of cluster DNS without end,
+# Where unused slots point. IMEX would keep asking cluster DNS for a name with no address,
 # and 127.0.0.1 is an interface address, so IMEX would take that line for its own.
 NOWHERE = "127.0.0.2"
-NAMES, IPS, GIVEN = "names", "ips", "given"
+NAMES, IPS, GIVEN = "names", "ips", "given"  # addressing; GIVEN is somebody else's nodes file
 
 
 class Member(NamedTuple):
@@ -85,7 +85,7 @@ class View(NamedTuple):
     wait: Problem = Problem("joining", "looking for this node's peers")
     warnings: tuple[Problem, ...] = ()
     given_signature: str = ""  # of the given nodes file, as last read
-    stale: bool = False  # the roster is good only for the IMEX that runs; `wait` says why
+    stale: bool = False  # IMEX may run on, but must not start with this roster; `wait` says why
     absent: tuple[Member, ...] = ()  # nodes that a slot is kept for, and that have no pod here
     rival: Rival | None = None
     outvoted: Problem | None = None  # most members have other terms, and our IMEX has never served

@@ -1,4 +1,4 @@
-"""The pod that this supervisor runs in."""
+"""The pod that this supervisor runs in. The peer source and the publisher share it."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ class OwnPod:
         self.namespace, self.name = settings.pod_namespace, settings.pod_name
         self.uid = settings.pod_uid
         self.latest: Json = {}  # the answer to the last patch
-        self.gone = False  # until a patch or a watch shows otherwise
+        self.gone = False  # a patch has found it deleted or replaced
         self.ending = False  # it is being deleted
         self.watched = False
         # Some of NVIDIA's Roles allow no patch, so under its driver only `enter` sets this.

@@ -1,4 +1,4 @@
-"""A roster as JSON, for saved.json and for the holder. What peers say of themselves is left out."""
+"""A roster as JSON, for saved.json and the holder's record. It omits the peers' own reports."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What a restarted container needs to know of its last life."""
+"""saved.json: the clique and roster that this node last had, for a restarted container."""
 
 import json
 from pathlib import Path

@@ -20,7 +20,7 @@ from imexd.peers.pods.objects import annotation
 # Seconds between lists of the clique's pods, while a node needs them.
 LIST_EVERY, _LIST_IN_DISPUTE = 60, 5
 _OPTIONAL_WRITE_EVERY = 60  # so that one that is refused or undone does not become a stream
-_WAIT_FOR_TURN = 1  # after the last new row
+_WAIT_FOR_TURN = 0.75  # in a queue that has stalled; a little more for each node ahead
 _ATTEMPTS_TO_LEAVE = 20  # a whole rack leaves at once
 _JOINING = View(wait=Problem("joining", "adding this node's row to the driver's list"))
 _ROW_WRONG = Problem("row-wrong", "this node's row was removed or changed, and is being put back")
@@ -124,8 +124,10 @@ class RowMembership:
         now, ahead = self._runtime.now(), self._pods.ahead
         if len(seen.addresses) != self._rows_seen:
             self._rows_seen, self._last_new_row_at = len(seen.addresses), now
-        is_our_turn = not ahead or any(ahead in nodes for nodes in seen.nodes_at.values())
-        return 0 if is_our_turn else self._last_new_row_at + _WAIT_FOR_TURN - now
+        with_row = {node for nodes in seen.nodes_at.values() for node in nodes}
+        if not ahead or ahead[-1] in with_row:
+            return 0
+        return self._last_new_row_at + _WAIT_FOR_TURN + len(set(ahead) - with_row) / 4 - now
 
     def _stay(
         self,

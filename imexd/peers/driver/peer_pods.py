@@ -32,19 +32,19 @@ class PeerPods:
         # Only a pod that may be patched has a clique label, a report or a claim to list.
         self.listed_at = -math.inf if settings.may_patch_pod else math.inf
         self.digests: list[str] = []  # of the nodes files that the other members say they run
-        self.ahead = ""  # the node that labelled its pod just before this one
+        self.ahead: list[str] = []  # the nodes that labelled their pods before this one, in order
         self._claims: dict[str, tuple[Claim, list[object]]] = {}  # with the claims each has seen
 
     def list_clique(self) -> None:
         ticket, self._ticket = self._ticket, 0  # a restored server may never reach that version
         query = with_labels(self.labels) | from_cache(ticket)
         pods = field(self._api.request("GET", self._path, query=query), "items", [])
-        self.digests, self.ahead, self._claims = [], "", {}
+        self.digests, self.ahead, self._claims = [], [], {}
         for resource in sorted(pods, key=version_of):
             if (pod := parse_pod(resource)).node == self._pod.node or not _is_live(pod):
                 continue
             if version_of(resource) < ticket:
-                self.ahead = pod.node
+                self.ahead.append(pod.node)
             if pod.nodes_digest:
                 self.digests.append(pod.nodes_digest)
             if pod.claim:

@@ -87,7 +87,7 @@ def _refuse_loopback(nodes: dict[str, int], addresses: dict[str, list[str]], pat
     first = {node: found[0] for node, found in addresses.items() if found}
     looped = [node for node, address in first.items() if is_loopback(address)]
     for node in looped:
-        # A name without an address may be remote, but is no reason to doubt a literal address.
+        # A name that does not resolve counts as remote, unless this line is a literal address.
         if len(looped) < len(first if node == first[node] else nodes):
             cause = f"line {nodes[node]}, {node}, stands for the loopback address {first[node]}"
             fix = "list an address that they can reach, or correct that name in /etc/hosts"

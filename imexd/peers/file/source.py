@@ -37,7 +37,7 @@ class FilePeers:
         self._worker = runtime.worker("reading the nodes file", self._poll, self._refuse)
         self._kept = adopted
         self._clique = ""
-        self._last_seen = ""
+        self._last_seen = ""  # the file's signature at the last poll
         self._retry_at: float | None = None
 
     def join(self, candidate: Candidate) -> None:
@@ -45,7 +45,7 @@ class FilePeers:
         self._worker.start()
 
     def prepare(self, *, has_fabric: bool) -> None:
-        """There is nothing to load."""
+        """Without a fabric the file is never read."""
 
     def keep(self, running: Roster | None) -> None:
         self._kept = running
@@ -82,7 +82,7 @@ class FilePeers:
             self._changed(self.view)
 
     def _refuse(self, problem: Problem) -> None:
-        """A bad file leaves a running daemon with the nodes it has."""
+        """A running IMEX keeps its nodes. After a withdrawal, a new one waits for a good file."""
         roster = self._kept or self.view.roster
         if roster and roster.clique != self._clique:
             roster = None

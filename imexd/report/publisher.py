@@ -23,6 +23,3 @@ class Publisher:
         """The same, when IMEX has ended for good."""
         self.set_usable(False)
         self.detach(within)
-
-
-Nobody = Publisher

@@ -1,17 +1,22 @@
 """`imexd verify`: share GPU memory between a job's nodes, from inside the job."""
 
 import argparse
+import contextlib
 import os
 import signal
+import socket
 from collections.abc import Mapping
+from dataclasses import replace
 
 import anyio
 
 from imexd.cli import screen
 from imexd.cli.options import add_json, duration
 from imexd.common import settings
+from imexd.common.problem import ImexdError
 from imexd.common.records import Json
 from imexd.common.text import counted, listed
+from imexd.slurm.controller import Controller
 from imexd.verify import job, meeting
 
 
@@ -32,7 +37,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def _as_text(result: Json) -> str:
     if problems := result["problems"]:
         lines = [screen.problem_lines(each, f"{listed(each['nodes'], 18)}: ") for each in problems]
-        return "\n".join([f"{screen.paint('failed', 'bad')}: GPU memory cannot be shared", *lines])
+        return "\n".join([f"{screen.paint('failed', 'bad')}: GPU memory was not shared", *lines])
     ranks, nodes = result["nodes"], {each["node"] for each in result["nodes"]}
     clique = next((f" in clique {each['clique']}" for each in ranks if each["clique"]), "")
     what = (
@@ -43,8 +48,19 @@ def _as_text(result: Json) -> str:
     return f"{screen.paint('passed', 'good')}: {what}"
 
 
+def _with_slurms_address(own: job.Job, environ: Mapping[str, str]) -> job.Job:
+    """Slurm's name for a node need not resolve. Its NodeAddr does."""
+    if own.rank and "SLURM_JOB_ID" in environ:
+        with contextlib.suppress(OSError, UnicodeError):
+            socket.getaddrinfo(own.host, None)
+            return own
+        with contextlib.suppress(ImexdError, KeyError):
+            return replace(own, host=Controller(environ, deadline=0).hosts(own.host)[own.host])
+    return own
+
+
 def main(options: argparse.Namespace, environ: Mapping[str, str]) -> int:
-    own_job = job.find(vars(options), environ)
+    own_job = _with_slurms_address(job.find(vars(options), environ), environ)
     # As a container's PID 1, it would ignore the signal otherwise.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
     result = anyio.run(meeting.take_part, own_job, settings.load(environ), options.timeout)

@@ -106,7 +106,7 @@ def never_came(ranks: list[int], why: str = "never came") -> Problem:
     names = [f"rank {rank}" for rank in ranks]
     fix = (
         "start `imexd verify` on every node of the job, as srun does; check that each can reach "
-        "the leader's port; or raise --timeout"
+        "rank 0, or name its address with --leader; or raise --timeout"
     )
     return Problem("rank-missing", f"{listed(names)} {why}", fix, tuple(names))
 

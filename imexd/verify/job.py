@@ -32,7 +32,9 @@ def find(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Job:
 
     node = first("NODE_NAME") or socket.gethostname()
     rank = flags["rank"] or first("RANK", "SLURM_PROCID")
-    size = flags["size"] or first("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    # A batch script may export a WORLD_SIZE for its training step, which has more ranks than ours.
+    tasks = first("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    size = flags["size"] or (tasks if not first("RANK") else "") or first("WORLD_SIZE") or tasks
     if not (size or flags["leader"]) and rank in ("", "0"):
         return Job(node)
     count = _number(size, "--size (or WORLD_SIZE)", 1, MAX_SLOTS)

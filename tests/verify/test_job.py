@@ -25,6 +25,10 @@ def test_slurms_ranks_meet_on_the_steps_first_node(nodes, first):
     assert job(SLURM | {"SLURM_STEP_NODELIST": nodes, "SLURM_JOB_NODELIST": "z"}).host == first
 
 
+def test_a_world_size_that_is_meant_for_another_step_is_ignored():
+    assert job(SLURM | TORCH | {"RANK": "", "WORLD_SIZE": "72"}).size == 18
+
+
 def test_each_slurm_step_has_a_port_of_its_own():
     steps = [SLURM | {"SLURM_NODELIST": "a", "SLURM_STEP_ID": str(step)} for step in range(5)]
     assert len({job(step).port for step in steps}) == 5

@@ -146,6 +146,25 @@ def test_a_rank_that_is_ended_leaves_no_context_and_may_come_back(job):
     assert agreed([*others, job.start(2, "--json")])["passed"]
 
 
+@pytest.mark.isolated  # so that no name server is asked, and rank 0 may listen on every interface
+def test_under_slurm_the_ranks_find_a_leader_whose_name_does_not_resolve(fleet, library, tmp_path):
+    with Ranks(fleet.with_given_file(2, retry=0.1), library) as job:
+        job.start_imex(*job.nodes)
+        answers = (
+            f"case $2 in hostnames) echo $3;; *) echo NodeName=$3 NodeAddr={job.leader[0]};; esac"
+        )
+        (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{answers}\n")
+        (tmp_path / "scontrol").chmod(0o755)
+        step = dict.fromkeys(["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"], "") | {
+            "SLURM_JOB_ID": "7",
+            "SLURM_STEP_NUM_TASKS": "2",
+            "SLURM_STEP_NODELIST": "no-such-gpu[01-02]",
+            "PATH": f"{tmp_path}:/usr/bin:/bin",
+        }
+        processes = [job.start(n, "--json", SLURM_PROCID=str(n), **step) for n in range(2)]
+        assert agreed(processes)["passed"]
+
+
 def test_without_a_leader_or_its_port_it_says_so(unlinked):
     result = agreed([unlinked.start(rank, "--json", "--timeout", "0") for rank in (1, 2)])
     assert blamed(result) == [("rank-missing", "rank 0")]

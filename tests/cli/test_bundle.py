@@ -11,8 +11,10 @@ import tarfile
 import pytest
 
 from imexd.cli.bundle.secrets import Secrets
+from imexd.peers.model import CLIQUE_LABEL
 from imexd.sim.node import IMEXD
 from tests.support.nodes import start_ready, tuned
+from tests.support.rack import OTHER_CLIQUE
 from tests.support.waiting import is_alive, until
 
 BODY = base64.encodebytes(random.Random(0).randbytes(130)).decode().split()
@@ -61,6 +63,7 @@ def test_it_has_every_part_and_none_of_the_planted_secrets(node):
     assert json.loads(parts["ctl-N.json"])["status"] == "UP"
     for name, words in {
         "doctor.txt": "passed",
+        "rack.txt": "imex-exited",
         "versions.txt": "580.95.05",
         "settings.txt": "IMEX_CLIENT_KEY=[removed]",
         "imex.cfg": "IMEX_SERVER_CERT_AUTH=/etc/tls/ca.crt",
@@ -73,6 +76,17 @@ def test_it_has_every_part_and_none_of_the_planted_secrets(node):
         "imexd.log": "an old line",
     }.items():
         assert words in parts[name], name
+
+
+def test_in_a_cluster_it_shows_its_own_rack_and_no_other(rack):
+    node = start_ready(rack.add("here"))
+    rack.stand_in("neighbour", 1)
+    rack.stand_in("far-away", 0, labels={CLIQUE_LABEL: OTHER_CLIQUE})
+    kubeconfig = node.folder / "kubeconfig"  # in a pod, the account brings its namespace
+    rack.cluster.write_kubeconfig(kubeconfig, {"token": rack.token}, namespace=rack.namespace)
+
+    shown = bundle(node)[0]["rack.txt"]
+    assert [name in shown for name in ("here", "neighbour", "far-away")] == [True, True, False]
 
 
 def test_it_ends_with_what_it_has_when_everything_hangs(node):

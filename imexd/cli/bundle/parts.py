@@ -13,15 +13,17 @@ from imexd.cli.bundle.secrets import Secrets
 from imexd.common import settings as imexd_settings
 from imexd.common.files import MIB
 from imexd.common.problem import ImexdError
-from imexd.common.records import field
+from imexd.common.records import Json, field, versioned
 from imexd.common.settings import Settings
 from imexd.common.text import content_lines, decode, describe_exit, one_line
 from imexd.holder import probe, wire
 from imexd.host import defaults
 from imexd.nvidia import tools
 from imexd.nvidia.imex import config as imex_config
+from imexd.peers.model import GIVEN
 from imexd.process.spawn import Child, Command
 from imexd.status.current import STATUS_FILE
+from imexd.status.model import FORMAT
 from imexd.supervisor.effects.files import history_path
 from imexd.version import VERSION
 
@@ -70,6 +72,7 @@ class Node:
             driver_root=Path(root) if (root := environ.get("IMEXD_DRIVER_ROOT")) else None,
         )
         self._seen: wire.Message = {"absent": "the holder did not answer"}
+        self._last_status: Json | None = None
 
     def variables(self) -> Part:
         with contextlib.suppress(ImexdError):  # doctor reports it
@@ -87,6 +90,7 @@ class Node:
         seen = self._seen = probe.peek(str(self.settings.state_dir), output="1")
         if "absent" in seen:
             raise ValueError(seen["absent"])
+        self._last_status = versioned(seen.get("public.status", ""), FORMAT)
         cause, _ = probe.absence(seen) or ("up", "")
         shown = {key: v for key, v in seen.items() if key not in ("output", "public.status")}
         yield json.dumps({"verdict": cause, **shown}, indent=2) + "\n"
@@ -97,6 +101,7 @@ class Node:
         return {
             "status.json": self._status(),
             "incidents.json": self._incidents(),
+            "rack.txt": self._rack(),
             "doctor.txt": self._imexd("doctor", "--smi-timeout", str(_DOCTORS_SMI_TIMEOUT)),
             "versions.txt": self._versions(),
             "imex.cfg": self._config(config),
@@ -122,7 +127,16 @@ class Node:
         history = self._seen.get("public.status") or _tail(history_path(self.settings))
         yield json.dumps(field(json.loads(history), "incidents", []), indent=2) + "\n"
 
+    def _rack(self) -> Part:
+        # In a cluster, `imexd domain` would otherwise show every rack.
+        clique, addressing = (field(self._last_status, key, "") for key in ("clique", "addressing"))
+        only = ["--clique", clique] if clique and addressing != GIVEN else []
+        yield from self._imexd("domain", "--since", "24h", *only)
+
     def _imex_log(self) -> Part:
+        if field(self._last_status, "observing", False):
+            yield "# imexd only observes this IMEX. The lines of its log file are in imexd.log.\n"
+            return
         if "output" not in self._seen:
             raise ValueError("only a running holder has it, and gives it only to its own user")
         yield self._seen["output"]

@@ -19,5 +19,6 @@ metadata:
   name: {{ include "imexd.fullname" . }}
   namespace: {{ include "imexd.namespace" . | quote }}
   labels: {{- merge (include "imexd.labels" . | fromYaml) .Values.prometheusRule.labels | toYaml | nindent 4 }}
-spec: {{- .Files.Get "alerts.yaml" | trim | nindent 2 }}
+{{- $runbook := .Values.prometheusRule.runbookUrl | default "docs/monitoring.md" }}
+spec: {{- .Files.Get "alerts.yaml" | replace "runbook_url: docs/monitoring.md" (print "runbook_url: " $runbook) | trim | nindent 2 }}
 {{- end }}

@@ -97,13 +97,9 @@ def absence(seen: wire.Message) -> tuple[str, str] | None:
     return "the supervisor has not reported yet", ""
 
 
-def why_absent(seen: wire.Message) -> str:
-    return ". Fix: ".join(filter(None, absence(seen) or ()))
-
-
 def judge(kind: str, seen: wire.Message) -> tuple[bool, str]:
     """Whether a probe of that kind passes, and the reason."""
-    unsupervised = why_absent(seen)
+    unsupervised = ". Fix: ".join(filter(None, absence(seen) or ()))
     if "absent" in seen:
         return False, unsupervised
     passed, summary = kind in seen.get("public.passing", "").split(), seen.get("public.summary", "")

@@ -80,6 +80,7 @@ def on_node(series: str, label: str = "") -> str:
     return f"sum by ({label}) ({of(series, NODE)})"
 
 
+FIRING = 'ALERTS{alertname=~"Imexd.*", alertstate="firing"}'
 LACKING = "max_over_time(imexd:rack_usable[1d]) - imexd:rack_usable"
 FLEET = [
     number("Usable nodes", "sum(imexd:rack_usable) or vector(0)"),
@@ -96,12 +97,7 @@ FLEET = [
         sort_by="Below the day's best",
     ),
     graph("Nodes by state", {"{{state}}": "count by (state) (imexd:node_state)"}),
-    listing(
-        "Firing alerts",
-        {
-            "Alerts": 'count by (alertname, clique) (ALERTS{alertname=~"Imexd.*", alertstate="firing"})'
-        },
-    ),
+    listing("Firing alerts", {"Alerts": f"count by (alertname, clique) ({FIRING})"}),
     graph(
         "Versions",
         {

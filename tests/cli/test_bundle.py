@@ -13,6 +13,7 @@ import pytest
 from imexd.cli.bundle.secrets import Secrets
 from imexd.peers.model import CLIQUE_LABEL
 from imexd.sim.node import IMEXD
+from tests.live.test_observe import stock  # noqa: F401
 from tests.support.nodes import start_ready, tuned
 from tests.support.rack import OTHER_CLIQUE
 from tests.support.waiting import is_alive, until
@@ -87,6 +88,21 @@ def test_in_a_cluster_it_shows_its_own_rack_and_no_other(rack):
 
     shown = bundle(node)[0]["rack.txt"]
     assert [name in shown for name in ("here", "neighbour", "far-away")] == [True, True, False]
+
+
+def test_under_observe_it_has_every_part_and_imexs_lines(stock):  # noqa: F811
+    node, peer = stock
+    start_ready(node, [*IMEXD, "observe"])
+    until(lambda: node.links == {peer.address: "connected"})
+    node.machine.set(faults="import-errors")
+    until(lambda: node.status["daemon"]["import_errors"])
+
+    parts, said = bundle(node)
+
+    assert "Nothing is missing" in parts["README.txt"], said
+    assert "Failed to allocate memory reference" in parts["imexd.log"]
+    for name in ("rack.txt", "nodes.cfg", "ctl-N.txt"):
+        assert peer.address in parts[name], name
 
 
 def test_it_ends_with_what_it_has_when_everything_hangs(node):

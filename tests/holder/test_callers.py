@@ -7,7 +7,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,17 +17,17 @@ import pytest
 from imexd.holder import probe, wire
 from imexd.sim.node import IMEXD
 from tests.holder.test_pauses import GREEN
-from tests.support.tools import ROOT, UnavailableError
+from tests.support import released
 from tests.support.waiting import stat_fields, until
 
 
 class Held:
-    def __init__(self, folder, stack, command=IMEXD, socket_file="state/holder.sock", **variables):
+    def __init__(self, folder, stack, command=IMEXD, socket_file="state/holder.sock"):
         self.state, self.path, self.stack = folder / "state", folder / socket_file, stack
         self.log = folder / "log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "hold"], env={"IMEXD_HOLDER": str(self.path), **variables}, stderr=log
+                [*command, "hold"], env={"IMEXD_HOLDER": str(self.path)}, stderr=log
             )
         stack.callback(lambda: (self.process.kill(), self.process.wait()))
         until(lambda: "absent" not in probe.peek(str(self.path.parent)))
@@ -69,16 +68,9 @@ def held(tmp_path, stack):
     return Held(tmp_path, stack)
 
 
-@pytest.fixture(params=["ours", "0.2"])
+@pytest.fixture(params=[released.TODAY, "0.2"])
 def either(request, tmp_path, stack):
-    if request.param == "ours":
-        return Held(tmp_path, stack)
-    files = "imexd/__init__.py", "imexd/__main__.py", "imexd/entry.py", "imexd/holder"
-    tar = subprocess.run(["git", "-C", ROOT, "archive", "d6c1c42", *files], capture_output=True)
-    if tar.returncode:
-        raise UnavailableError("this checkout lacks imexd 0.2")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=tar.stdout, check=True)
-    return Held(tmp_path, stack, [sys.executable, "-SP", "-m", "imexd"], PYTHONPATH=str(tmp_path))
+    return Held(tmp_path, stack, released.command(release=request.param))
 
 
 def test_the_probe_does_not_pass_on_a_report_past_its_time(either):

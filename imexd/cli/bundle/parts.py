@@ -24,8 +24,8 @@ from imexd.peers.model import GIVEN
 from imexd.process.spawn import Child, Command
 from imexd.status.current import STATUS_FILE
 from imexd.status.model import FORMAT
-from imexd.supervisor.effects.files import history_path
 from imexd.version import VERSION
+from imexd.watch.loop import history_path
 
 _LONGEST_PART = 4 * MIB
 _DOCTORS_SMI_TIMEOUT = 7  # well within the bundle's time, so that doctor can report a hung one

@@ -90,7 +90,7 @@ class Node:
             async with open_children() as children:
                 return (await calls.read_fabric(children, self.settings)).in_use is False
 
-        return getattr(self.settings, "restart", "") == "when-idle" and not anyio.run(is_idle)
+        return self.settings.restart == "when-idle" and not anyio.run(is_idle)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ def is_down_and_blameless(node):
     status = node.status
     daemon = status["daemon"]
     blamed = daemon["last_failure"] or daemon["restarts"]["crash"]
-    blamed = blamed or "imex-exited" in status["incident_counts"]
+    blamed = blamed or status["incident_counts"]
     return status["phase"] == "waiting-for-peers" and not daemon["pid"] and not blamed
 
 
@@ -114,3 +114,22 @@ def test_a_late_prolog_never_restarts_imex_under_a_younger_job(fleet, slurm):
     assert (done.returncode, slurm.orders) == (0, ["scontrol requeuehold 7"])
     assert "IMEX is left alone for job 8" in done.stderr
     assert (node.nodes_file.read_text(), node.ready, node.starts) == (rack, True, 1)
+
+
+def test_when_idle_spares_a_gpu_user_that_slurm_does_not_know(fleet, slurm):
+    node, _ = fleet.with_given_file(2, job="visible")
+    start_ready(node, IMEXD_RESTART="when-idle")
+    slurm.allocate(node.address)
+    slurm.hook(node, IMEX_PROLOG_TIMEOUT=0)
+    says(node, "restart-waiting")
+
+    slurm.allocate(node.address)
+    assert slurm.hook(node, IMEX_PROLOG_TIMEOUT=0).returncode == 1
+    assert "State=DRAIN Reason=imexd: [restart-waiting]" in slurm.updates
+    assert "left alone" in slurm.hook(node, "epilog", IMEXD_RESTART="when-idle").stderr
+    assert node.starts == 1
+
+    node.machine.set(job="")
+    assert (slurm.hook(node).returncode, slurm.orders, node.starts) == (0, [], 2)
+    slurm.hook(node, "epilog", IMEXD_RESTART="when-idle")
+    assert (node.nodes_file.read_text(), node.ready) == ("", False)

@@ -161,7 +161,7 @@ def _nodes(settings: Settings, config: Config, *, on_host: bool) -> tuple[list[C
 
 
 def _restart(settings: Settings) -> Check:
-    if getattr(settings, "restart", "") == "when-idle":
+    if settings.restart == "when-idle":
         return Check("restart", PASS, "an edit of the nodes file waits until the GPUs are idle")
     detail = "an edit of the nodes file restarts IMEX at once, which ends every job that uses it"
     return Check("restart", WARN, detail, "set IMEXD_RESTART=when-idle")

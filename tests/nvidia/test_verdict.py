@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from imexd.nvidia.fabric.history import FabricHistory
-from imexd.nvidia.fabric.verdict import Verdict, given, judge
+from imexd.nvidia.fabric.verdict import Verdict, judge
 from imexd.sim.nvidia_smi import report
 
 UUID = "0badcafe-0001-4002-8003-00000000beef"
@@ -165,28 +164,6 @@ def test_only_what_fails_a_job_blocks_it(mode, change, code, blocks):
     assert (problem.code, problem.blocks) == (code, blocks)
 
 
-@pytest.mark.parametrize(
-    ("series", "clique", "moving_since"),
-    [
-        ("2", 1, 0),
-        ("22", 1, 0),
-        ("222", 2, None),
-        ("2!2", 2, None),
-        ("2!!", 1, 0),
-        ("2122", 1, 60),
-        ("233", 1, 30),
-        ("2333", 3, None),
-        ("221", 1, None),
-    ],
-)
-def test_a_move_needs_a_second_reading_a_whole_interval_later(series, clique, moving_since):
-    """A reading every 30 s shows a clique's number, or fails."""
-    history = FabricHistory().after(given("1"))
-    for step, shown in enumerate(series):
-        history = history.after(judge(b"") if shown == "!" else given(shown), 30 * step, 60)
-    assert (history.clique, history.moving_since) == (str(clique), moving_since)
-
-
 def test_real_captures_get_their_verdict_however_they_were_saved(samples):
     for name, wanted in json.loads((samples / "smi/expected.json").read_text()).items():
         for how, save in SAVED_AS.items():
@@ -211,11 +188,11 @@ def test_real_captures_get_their_verdict_however_they_were_saved(samples):
 )
 def test_a_good_verdict_can_come_with_a_warning(form, mode, action, code, words):
     said = report(FORMATS[form], mode, CLIQUE, "580.95.05", "7", action, padded=True)
-    history = FabricHistory().after(judge(said.encode()))
+    reading = judge(said.encode())
 
-    assert history.settled
-    assert (history.warning and history.warning.code) == code
-    assert words in str(history.warning)
+    assert reading.verdict in (Verdict.FABRIC, Verdict.NO_FABRIC)
+    assert (reading.warning and reading.warning.code) == code
+    assert words in str(reading.warning)
 
 
 def test_only_the_real_captures_of_sick_gpus_get_a_warning(samples):

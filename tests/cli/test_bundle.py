@@ -100,8 +100,8 @@ def test_under_observe_it_has_every_part_and_imexs_lines(stock):  # noqa: F811
     parts, said = bundle(node)
 
     assert "Nothing is missing" in parts["README.txt"], said
-    assert "Failed to allocate memory reference" in parts["imexd.log"]
-    for name in ("rack.txt", "nodes.cfg", "ctl-N.txt"):
+    assert "Failed to allocate memory reference" in parts["imex.log"]
+    for name in ("rack.txt", "nodes.cfg", "given-nodes.cfg", "ctl-N.txt"):
         assert peer.address in parts[name], name
 
 

@@ -133,9 +133,14 @@ class Node:
         only = ["--clique", clique] if clique and addressing != GIVEN else []
         yield from self._imexd("domain", "--since", "24h", *only)
 
+    def _observed(self) -> imex_config.StockConfig | None:
+        """Under `imexd observe`, IMEX's files are the host's own."""
+        observing = field(self._last_status, "observing", False)
+        return imex_config.load_stock(self.settings) if observing else None
+
     def _imex_log(self) -> Part:
-        if field(self._last_status, "observing", False):
-            yield "# imexd only observes this IMEX. The lines of its log file are in imexd.log.\n"
+        if stock := self._observed():
+            yield _tail(stock.log_file) if stock.log_file else "# IMEX logs to its console.\n"
             return
         if "output" not in self._seen:
             raise ValueError("only a running holder has it, and gives it only to its own user")
@@ -167,7 +172,9 @@ class Node:
         yield self._secrets.config(_tail(path))
 
     def _given_config(self) -> Part:
-        if self.settings.config or imex_config.DEFAULT_PATH.exists():
+        if stock := self._observed():
+            yield from self._config(stock.path)
+        elif self.settings.config or imex_config.DEFAULT_PATH.exists():
             yield from self._config(self.settings.config or imex_config.DEFAULT_PATH)
         else:
             yield "# There is none, so imexd starts from its own defaults.\n"
@@ -177,4 +184,6 @@ class Node:
         yield from _without_comments(Path(keys["IMEX_NODE_CONFIG_FILE"]))
 
     def _given_nodes(self) -> Part:
-        yield from _without_comments(imex_config.load(self.settings).given_nodes_file or Path())
+        stock = self._observed()
+        path = stock.nodes_file if stock else imex_config.load(self.settings).given_nodes_file
+        yield from _without_comments(path or Path())

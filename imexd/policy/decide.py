@@ -11,8 +11,7 @@ from imexd.nvidia.imex.ctl import READY, WAITING_FOR_RECOVERY
 from imexd.peers.model import GIVEN
 from imexd.policy import proofs
 from imexd.policy.proofs import NodesChanged, Stop
-from imexd.policy.seen import fresh
-from imexd.policy.state import ABOUT_THE_NODE, LEEWAY, Question, Run, State, same_launch
+from imexd.policy.state import ABOUT_THE_NODE, Question, Run, State, same_launch
 from imexd.status.model import Phase
 
 GIVE_UP_AFTER = 300
@@ -233,7 +232,8 @@ def _towards_start(state: State) -> Decision:
             return Decision(Phase.BACKOFF, failure, wake_at=min(state.retry_at, give_up_at))
     # A Slurm epilog empties the given file and kills IMEX at once. The peer source notices up to a
     # second later, and IMEX must not start with the old job's nodes meanwhile.
-    if state.given_file and fresh(state.given_file_seen, state.now, LEEWAY) is None:
+    seen = state.given_file_seen  # an exit or a new view clears it
+    if state.given_file and (not seen or seen.at < state.retry_at):
         return _look_at_given_file(state)
     if state.given_file_is_unread:
         return Decision(Phase.WAITING_FOR_PEERS, _GIVEN_FILE_UNREAD)

@@ -13,7 +13,7 @@ from imexd.holder import probe
 from imexd.policy.events.base import Event
 from imexd.policy.events.node import Troubled
 
-_STALLED_AFTER = 10
+STALLED_AFTER = 10
 
 log = structlog.get_logger()
 
@@ -76,9 +76,9 @@ class Keeper:
         self._worker.stop(within)
 
     def stall(self, now: float) -> Problem | None:
-        if (since := self._busy_since) is None or now - since < _STALLED_AFTER:
+        if (since := self._busy_since) is None or now - since < STALLED_AFTER:
             return None
-        cause = f"{self.job} has been stuck for over {_STALLED_AFTER} s"
+        cause = f"{self.job} has been stuck for over {STALLED_AFTER} s"
         return Problem("task-stalled", cause, "check the disk that it is on")
 
     def _pass(self) -> float:

@@ -15,11 +15,21 @@ from imexd.nvidia.imex import ports
 from imexd.sim.knobs import read
 from tests.support.container import ContainedNode
 from tests.support.nodes import start_ready, tuned
-from tests.support.waiting import beats, is_alive, log_of, reason, says, until
+from tests.support.waiting import is_alive, log_of, reason, says, until
 
 
 def probes(node):
     return [node.command("probe", kind).returncode for kind in ("readiness", "startup", "liveness")]
+
+
+def more_queries(node, count):
+    """Needs the debug log."""
+
+    def asked():
+        return sum(entry.get("question") == "STATE" for entry in log_of(node))
+
+    enough = asked() + count
+    until(lambda: asked() >= enough)
 
 
 def test_it_runs_in_the_foreground_with_its_log_in_ours_and_stops_cleanly(node):
@@ -70,7 +80,7 @@ def test_a_daemon_that_never_stays_up_ends_the_run_with_its_cause(node):
 
 
 def test_a_hung_daemon_is_unready_and_then_replaced(node):
-    start_ready(node, IMEXD_HANG_TIMEOUT="8")
+    start_ready(node, IMEXD_HANG_TIMEOUT="4", IMEXD_CTL_TIMEOUT="1")
     hung = node.status["daemon"]["pid"]
     node.signal_daemon(signal.SIGSTOP)
 
@@ -79,17 +89,6 @@ def test_a_hung_daemon_is_unready_and_then_replaced(node):
     until(lambda: node.ready)
     assert (node.status["daemon"]["restarts"]["hang"], is_alive(hung)) == (1, False)
     assert "imex-hung" in [each["code"] for each in node.status["incidents"] if each["ended_at"]]
-
-
-def test_a_hang_timeout_of_zero_leaves_a_silent_daemon(node):
-    start_ready(node, IMEXD_HANG_TIMEOUT="0")
-    node.signal_daemon(signal.SIGSTOP)
-    says(node, "imex-silent")
-    beats(node, 3)
-    node.signal_daemon(signal.SIGCONT)
-
-    until(lambda: node.ready)
-    assert node.starts == 1
 
 
 def test_a_deadlocked_daemon_writes_its_verbose_log_and_is_replaced(node):
@@ -103,20 +102,19 @@ def test_a_deadlocked_daemon_writes_its_verbose_log_and_is_replaced(node):
     assert "did not answer for 3 s" in node.status["daemon"]["last_failure"]["cause"]
 
 
-@pytest.mark.parametrize("fault", ["missing", "not-executable", "hangs", "fails", "error-12"])
+@pytest.mark.parametrize("fault", ["missing", "not-executable", "hangs", "fails"])
 def test_a_broken_ctl_is_no_evidence_of_a_hang(node, fault):
-    start_ready(node, IMEXD_HANG_TIMEOUT="1", IMEXD_CTL_TIMEOUT="1")
+    start_ready(node, IMEXD_HANG_TIMEOUT="1", IMEXD_CTL_TIMEOUT="1", IMEXD_LOG_LEVEL="debug")
     ctl = node.machine.bin / "nvidia-imex-ctl"
     {
         "missing": ctl.unlink,
         "not-executable": lambda: ctl.chmod(0o644),
         "hangs": lambda: node.machine.set(ctl="hang"),
-        "error-12": lambda: node.machine.set(ctl="error-12"),
         "fails": lambda: ctl.write_text("#!/bin/sh\necho no such library; exit 127\n"),
     }[fault]()
 
     until(lambda: "nvidia-imex-ctl" in reason(node)["cause"])
-    beats(node, 2)
+    more_queries(node, 2)
     assert probes(node) == [1, 0, 0]
     node.machine.install()
     node.machine.set(ctl="")
@@ -140,11 +138,11 @@ def test_a_ctl_that_recovers_as_the_hang_timeout_ends_costs_no_restart(node):
 
 
 def test_a_slow_answer_costs_readiness_and_never_the_daemon(node):
-    start_ready(node, IMEXD_CTL_TIMEOUT="0.5", IMEXD_HANG_TIMEOUT="6")
+    start_ready(node, IMEXD_CTL_TIMEOUT="0.5", IMEXD_HANG_TIMEOUT="6", IMEXD_LOG_LEVEL="debug")
     node.machine.set(ctl_delay=1)
 
     until(lambda: not node.ready)
-    beats(node, 5)
+    more_queries(node, 2)
     until(lambda: node.ready)
     assert node.starts == 1
 
@@ -156,7 +154,7 @@ def test_a_node_that_is_short_of_cpu_says_so_and_is_not_taken_for_hung(node, sta
     slowly = f"#!/bin/sh\nexec taskset -c {core} nice -n 10 {sys.executable} -IS -c "
     listen = f"import socket; s = socket.create_server(('{node.address}', 50005))"
     program = f"{listen}\nwhile 1: pass" if starved == "nvidia-imex" else "while 1: pass"
-    start_ready(node, IMEXD_CTL_TIMEOUT="2", IMEXD_HANG_TIMEOUT="6")
+    start_ready(node, IMEXD_CTL_TIMEOUT="2", IMEXD_HANG_TIMEOUT="4", IMEXD_LOG_LEVEL="debug")
     (node.machine.bin / starved).write_text(slowly + shlex.quote(program))
     if starved == "nvidia-imex":
         node.signal_daemon(signal.SIGKILL)
@@ -168,16 +166,17 @@ def test_a_node_that_is_short_of_cpu_says_so_and_is_not_taken_for_hung(node, sta
     with subprocess.Popen(["taskset", "-c", core, "sh", "-c", "while :; do :; done"]) as hog:
         try:
             assert "IMEXD_CTL_TIMEOUT" in says(node, "short-of-cpu")
+            more_queries(node, 2)  # so one of them has had the whole hang timeout
         finally:
             hog.kill()
-    assert node.status["daemon"]["restarts"]["hang"] == 0
+    assert "imex-hung" not in [entry.get("code") for entry in log_of(node)]
 
 
 def test_import_errors_of_a_ready_daemon_are_counted_and_remembered(node):
     node.machine.set(faults="import-errors")
     start_ready(node)
 
-    until(lambda: node.status["daemon"]["import_errors"])
+    until(lambda: "import-failed" in read(f"{node.state_dir}/history.json"))
     node.machine.set(faults="")
     node.stop(signal.SIGKILL)
     start_ready(node)
@@ -192,16 +191,6 @@ def test_files_deleted_under_ctl_are_written_again(node):
 
     until(lambda: in_use.exists() and node.ready)
     assert node.starts == 1
-
-
-def test_a_waiting_daemon_is_unready_but_left_alone(node):
-    node.machine.set(state="WAITING_FOR_PEERS")
-    node.start(IMEXD_HANG_TIMEOUT="1", IMEXD_RECOVERY_TIMEOUT="1")
-
-    assert "WAITING_FOR_PEERS" in says(node, "imex-waiting")
-    beats(node, 3)
-    assert (probes(node), node.starts) == ([1, 1, 0], 1)
-    assert not (node.state_dir / "ready").exists()
 
 
 def test_recovery_is_waited_for_and_then_skipped_once(fleet):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 
 import pytest
@@ -10,8 +11,8 @@ from imexd.common.problem import ImexdError
 from imexd.holder import probe
 from imexd.nvidia.imex import hosts
 from tests.support.container import ContainedNode
-from tests.support.nodes import start_ready
-from tests.support.waiting import beats, says, until
+from tests.support.nodes import start_ready, tuned
+from tests.support.waiting import says, until
 
 NAMES = {f"imexd-0123456789ab-{slot:04d}": "127.0.0.2" for slot in range(400)}
 
@@ -51,8 +52,30 @@ def test_a_changed_nodes_file_costs_one_restart_and_a_bad_one_none(fleet, node):
     assert f"line 3 repeats {node.address} of line 1" in says(node, "bad-nodes-file")
     node.nodes_file.unlink()
     says(node, "no-nodes-file")
-    beats(node, 2)
     assert (node.starts, node.ready) == (2, True)
+
+
+def test_when_idle_a_changed_nodes_file_waits_for_a_job_that_shows_no_process(fleet, node):
+    node.machine.set(job="hidden")
+    start_ready(node, tuned(policy__decide__JOBS_INTERVAL=0.2), IMEXD_RESTART="when-idle")
+    node.nodes_file.write_text(f"{fleet.new_address()}\n{node.address}\n")
+
+    assert "a job is on its GPUs" in says(node, "restart-waiting")
+    node.machine.set(job="", smi="exit-9")
+    until(lambda: "does not show its GPUs idle" in says(node, "restart-waiting"))
+    assert node.starts == 1
+    node.machine.set(smi="fabric")
+    until(lambda: node.ready and node.starts == 2)
+
+
+def test_a_stalled_history_file_does_not_keep_imex_down(node):
+    os.mkfifo(history := node.folder / "history.json")
+    start_ready(node, tuned(watch__keeper__STALLED_AFTER=1), IMEXD_HISTORY_FILE=str(history))
+    for starts in (2, 3):
+        node.signal_daemon(signal.SIGKILL)
+        until(lambda: node.ready and node.starts == starts)  # noqa: B023
+
+    assert "writing the history" in says(node, "task-stalled")
 
 
 def test_a_comment_added_to_the_nodes_file_restarts_nothing(node):

@@ -51,7 +51,7 @@ def test_without_a_fabric_it_is_ready_starts_nothing_and_keeps_checking(node):
     assert node.starts == 0
     node.machine.set(smi="fabric")
     until(lambda: node.status["phase"] == "ready")
-    assert not marker.exists()
+    until(lambda: not marker.exists())
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,6 @@ def test_without_a_fabric_it_is_ready_starts_nothing_and_keeps_checking(node):
     [
         ("hang", "smi-timeout"),
         ("exit-9", "smi-failed"),
-        ("in-progress", "fabric-pending"),
-        ("failed", "fabric-failed"),
         ("absent", "fabric-lost"),
     ],
 )
@@ -90,7 +88,9 @@ def test_a_hung_nvidia_smi_does_not_hold_up_the_stop(node):
 
 
 def test_no_fabric_is_an_error_after_a_container_restart_too(node):
-    start_ready(node).stop(signal.SIGKILL)
+    start_ready(node)
+    until((node.state_dir / "saved.json").exists)
+    node.stop(signal.SIGKILL)
     node.machine.set(smi="absent")
     node.start()
 

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from imexd.nvidia.fabric.verdict import failed, given
+from imexd.nvidia.imex import ctl
 from imexd.policy import describe
 from imexd.policy.decide import Action, decide, has_fresh_readings
 from imexd.policy.events.node import FreshReadingsWanted
@@ -68,7 +69,21 @@ def test_an_imex_that_an_epilog_ends_is_no_crash_and_does_not_start_again(signat
     crashed = cause == "crash"
     assert (node.state.ended_by, bool(node.state.failure)) == (cause, crashed)
     assert (decision.action is Action.PREPARE) == crashed
-    assert node.at(7).action is Action.LOOK_AT_GIVEN_FILE  # that look is too old for a start
+
+
+def test_each_attempt_to_start_has_its_own_look_at_the_given_file_however_slow_that_is():
+    node = Node(file="/nodes")
+    node.end(5)
+    assert node.answer(12, Question.GIVEN_FILE, "1", took=7).action is Action.PREPARE
+    retry_at = node.answer(12, Question.LAUNCH, CRASH).wake_at
+    assert node.at(retry_at).action is Action.LOOK_AT_GIVEN_FILE
+
+
+def test_a_waiting_daemon_is_unready_but_left_alone():
+    node = Node(hang_timeout=1, recovery_timeout=1)
+    for now in range(2, 100):
+        waiting = node.hear(now, ctl.interpret(0, b"WAITING_FOR_PEERS"))
+        assert (waiting.reason.code, waiting.action, waiting.check) == ("imex-waiting", None, False)
 
 
 def signalled_at_10_and_changed_again():

@@ -248,10 +248,12 @@ def test_a_withdrawn_nodes_file_stops_nothing_and_is_no_incident():
     members = node.state.roster
     assert node.view(2, members, idle, (idle,), "2", stale=True).stop is None
     node.report()
-    assert node.end(3).action is Action.LOOK_AT_GIVEN_FILE
+    assert node.at(500).stop is None
+    node.answer(500, Question.FABRIC, given("c"))
+    assert node.end(503).action is Action.LOOK_AT_GIVEN_FILE
     node.report()
 
-    assert node.answer(3, Question.GIVEN_FILE, "2").phase == "waiting-for-peers"
+    assert node.answer(503, Question.GIVEN_FILE, "2").phase == "waiting-for-peers"
     assert (node.report()["incidents"], node.state.failure) == ([], None)
 
 

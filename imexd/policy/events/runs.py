@@ -156,6 +156,8 @@ def _note_end(state: State, why: Problem | None, *, failed: bool) -> None:
 
 
 def _fail(state: State, problem: Problem, delay: float) -> None:
-    state.failure, state.retry_at = problem, state.now + delay
+    state.failure = problem
+    if delay:
+        state.retry_at = state.now + delay
     if state.failing_since is None:
         state.failing_since = state.now

@@ -168,6 +168,10 @@ class Settings:
     rows_in_domain: bool = False  # in the ComputeDomain's status, not in a ComputeDomainClique
     may_patch_pod: bool = True
 
+    @property
+    def pod_identity(self) -> str:
+        return self.pod_uid or self.pod_name
+
 
 # Variable name -> the field of Settings that it fills.
 VARIABLES = {

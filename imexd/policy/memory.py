@@ -13,7 +13,6 @@ from imexd.common.text import one_line
 from imexd.nvidia.imex import version
 from imexd.peers.model import Candidate, View
 from imexd.peers.roster_json import roster_from_json, roster_to_json
-from imexd.peers.saved import pod_identity
 from imexd.policy.incidents import MOST_INCIDENTS
 from imexd.policy.state import Launch, Question, Run, State
 from imexd.status.model import Cause, Incident
@@ -49,7 +48,7 @@ _RUN_VALUES = (
 def history(state: State) -> Json:
     return {
         "v": FORMAT,
-        "pod": pod_identity(state.settings),
+        "pod": state.settings.pod_identity,
         "running": bool(state.run) and not state.closing and not state.observing,
         "restarts": {cause.value: n for cause, n in state.restarts.items()},
         "import_errors": state.import_errors,
@@ -60,7 +59,7 @@ def history(state: State) -> Json:
 
 def recall_history(state: State, past: Json) -> None:
     """For a supervisor whose holder is new too: after a new container or pod, or a reboot."""
-    pod, was_running = pod_identity(state.settings), field(past, "running", False)
+    pod, was_running = state.settings.pod_identity, field(past, "running", False)
     same_pod = field(past, "pod", "") == pod
     # IMEX's start does not wait for this file, so there may be new incidents already.
     state.incidents.entries = (_incidents(past) + state.incidents.entries)[-MOST_INCIDENTS:]

@@ -58,7 +58,7 @@ class Supervisor(Loop):
         """`config` is None if the file is faulty, which an IMEX that already runs can bear."""
         super().__init__(settings, world, machine, began_at)
         state, self._machine, self._api = self.state, machine, api
-        self._pod, self._saved = saved.pod_identity(settings), machine.load_saved()
+        self._pod, self._saved = settings.pod_identity, machine.load_saved()
         if self._saved.pod_uid == self._pod:  # this container has been restarted
             state.fabric.last_clique = state.fabric.last_clique or self._saved.clique or None
             state.has_started |= self._saved.roster is not None

@@ -37,7 +37,6 @@ from imexd.slurm.job_scope import JobScope
 from imexd.slurm.nodes_file import NodesFile
 from imexd.status import link_check, nodes
 from imexd.supervisor.loop import Supervisor
-from imexd.supervisor.main import inspection_from
 from imexd.watch import watchers
 from imexd.watch.holder_link import HolderLink
 from imexd.watch.loop import World
@@ -434,7 +433,7 @@ class SupervisorProcess(Process):
             Thread(self, self._begin).wake(IMPORT_TIME)
         elif message["is"] == "inspect":
             while self._inspections:
-                self._inspections.pop()(inspection_from(message))
+                self._inspections.pop()(watchers.inspection_from(message))
         elif self.core:
             self.core.hear(message)
         else:

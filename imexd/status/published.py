@@ -11,7 +11,7 @@ from imexd.status.model import Status
 # Warnings that `imexd domain` finds by itself: an API outage, and faults of other nodes.
 _NOT_PUBLISHED = ("api-unreachable", "api-error", "api-credentials", "peer-", "misfit")
 # The key of the incidents. A change of it alone is not written until another key changes too.
-HISTORY = PASSENGER = "history"
+HISTORY = "history"
 
 
 def from_status(status: Status, domain_name: str = "") -> Json:

@@ -208,7 +208,7 @@ def test_a_hanging_matrix_or_a_blocked_command_port_costs_no_readiness(fleet):
 
 
 def test_ready_when_peers_unreadies_only_the_node_that_is_cut_off(rack):
-    command = tuned(supervisor__policy__link_health__GATE_HOLD=1)
+    command = tuned(policy__link_health__SHORTAGE_BORNE=1)
     *others, lone = nodes = rack.form(4, command, IMEXD_READY_WHEN="peers")
     until(lambda: is_linked(nodes))
     lone.machine.set(blocked=" ".join(node.address for node in others))

@@ -74,10 +74,10 @@ def test_callers_share_a_reading_and_idle_ones_hold_up_nobody(fleet):
     peer.start()
     assert wait(node) == {}
 
-    def readings_wanted():
-        return sum("LinksWanted" in str(entry) for entry in log_of(node))
+    def readings():
+        return sum(entry.get("question") == "LINKS" for entry in log_of(node))
 
-    before, began, ask = readings_wanted(), time.monotonic(), waiting.local(node.state_dir)
+    before, began, ask = readings(), time.monotonic(), waiting.local(node.state_dir)
     assert before
 
     def call(_):
@@ -85,7 +85,7 @@ def test_callers_share_a_reading_and_idle_ones_hold_up_nobody(fleet):
 
     with ThreadPoolExecutor(50) as pool:
         assert all(verdict.passed for verdict in pool.map(call, range(100)))
-    assert readings_wanted() - before <= 1
+    assert readings() - before <= 2, "one for the callers, and perhaps the periodic one"
 
     with contextlib.ExitStack() as clients:
         for number in range(300):

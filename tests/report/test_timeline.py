@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from imexd.common.problem import Problem
 from imexd.common.records import compact
 from imexd.nvidia.imex.links import Link, fault
+from imexd.policy.incidents import Incidents
 from imexd.report.domain.pods import PlacedNode
 from imexd.report.domain.timeline import merge, of_nodes
 from imexd.status import digest
-from imexd.supervisor.policy.incidents import Incidents
 
 NAMES = [f"n{n:02}" for n in range(18)]
 CRASH = Problem("imex-exited", "nvidia-imex was killed by SIGKILL")

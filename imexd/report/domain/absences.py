@@ -33,7 +33,7 @@ def read_lease(resource: Json, domain_label: str) -> KeptSlot:
     lease, labels = objects.parse_lease(resource), records.field(resource, "metadata.labels", {})
     namespace = records.field(resource, "metadata.namespace", "")
     place = Place(namespace, labels.get(domain_label, ""), labels.get(CLIQUE_LABEL, ""))
-    return KeptSlot(place, lease.slot, lease.holder)
+    return KeptSlot(place, lease.slot, lease.owner)
 
 
 def without_pod(cliques: Cliques, leases: list[KeptSlot] | None) -> list[KeptSlot]:

@@ -24,7 +24,7 @@ _HARMLESS: tuple[str, ...] = (
     "tls-",
     "links-unknown",
 )
-_HARMLESS += ("channel-", "restart-waiting", "would-restart")
+_HARMLESS += ("channel-", "restart-waiting", "would-restart", "clique-differs")
 _LEAST_TELLING = ("peer-down", "peer-unreachable")
 _CAUSES = digest.PEER_CAUSES | {
     "peer-absent": "the pod on {} was deleted or ended, and IMEX with it"

@@ -12,7 +12,7 @@ from imexd.nvidia.imex.config import StockConfig
 from imexd.observer.finder import Finder
 from imexd.peers.file.source import FilePeers
 from imexd.policy.answers import Inspection
-from imexd.policy.decide import Action, Decision, condition, has_fresh_readings
+from imexd.policy.decide import Action, Decision, has_fresh_readings, while_running
 from imexd.policy.events.node import FreshReadingsWanted, ViewChanged
 from imexd.policy.events.observed import WouldRestart
 from imexd.policy.proofs import Proof
@@ -63,7 +63,7 @@ class Observer(Loop):
         if decision.stop.proof != self._recorded:
             self._recorded = decision.stop.proof
             self._apply(WouldRestart(decision.stop.proof.reason))
-        return condition(state, state.run, decision.stop)
+        return while_running(state, state.run, decision.stop)
 
     def _publish(self, decision: Decision, status: Status) -> None:
         state = self.state

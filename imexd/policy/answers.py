@@ -36,7 +36,7 @@ class Silence:
     """An unbroken time in which IMEX has not answered, and nothing else was to blame."""
 
     since: float
-    until: float  # when the last query ended that had been given the whole hang timeout
+    until: float  # when the last query ended, refused or after the whole hang timeout
     first_cpu_wait: Seen[float] | None = None
     blamed_at: float = -math.inf  # when a check last showed that the fault is IMEX's own
 
@@ -55,7 +55,7 @@ class Answers:
             self.waiting_since, self.silence = now, Silence(now, now)
 
     def take(self, answer: Answer, now: float) -> None:
-        """The end of a query that could take the whole hang timeout."""
+        """A query has ended."""
         if answer.outcome is Outcome.STATE:
             if answer.state != self.last_state:
                 self.last_state, self.state_since = answer.state, now

@@ -37,8 +37,8 @@ class Decision(NamedTuple):
     reason: Problem
     action: Action | None = None
     wake_at: float = math.inf  # when time alone will change this decision
-    # The answer of `compute-domain-daemon check`. That is NVIDIA's liveness probe too, so it
-    # fails only for a fault of IMEX itself.
+    # The answer of `compute-domain-daemon check`: IMEX last said READY, or there is no fabric.
+    # It is NVIDIA's liveness probe too, so a broken ctl or missing links do not fail it.
     check: bool = False
     stop: Stop | None = None  # one that is due, or will be
     ready_until: float = math.inf  # when the readings that readiness rests on get too old
@@ -92,7 +92,7 @@ def decide(state: State) -> Decision:
     stop = proofs.next_stop(state, run)
     if stop and stop.at <= state.now and not proofs.waits_for_job(state, run, stop):
         return Decision(Phase.STOPPING, stop.proof.reason, Action.STOP, stop=stop)
-    decision, signal_at = condition(state, run, stop), _signal_at(state, run)
+    decision, signal_at = while_running(state, run, stop), _signal_at(state, run)
     if signal_at <= state.now:
         return decision._replace(action=Action.SIGNAL)
     times = signal_at, state.overdue_at, decision.ready_until, stop.at if stop else math.inf
@@ -129,7 +129,7 @@ def has_fresh_readings(state: State, since: float) -> bool:
     return not run.links.links or run.links.asked_at >= since
 
 
-def condition(state: State, run: Run, stop: Stop | None) -> Decision:
+def while_running(state: State, run: Run, stop: Stop | None) -> Decision:
     """The phase of an IMEX that is left running."""
     if not state.serving:
         phase, reason = _why_not_serving(state, run)

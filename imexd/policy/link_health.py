@@ -28,8 +28,8 @@ class LinkHealth:
     _broken_since: _Since = field(default_factory=dict)
     _unreachable_since: _Since = field(default_factory=dict)
     _ready_peers: list[Member] = field(default_factory=list)
-    _had_enough: bool = False
-    _short_since: float | None = None
+    _enough_at: float = -math.inf  # of the last reading with enough links
+    _short_since: float | None = None  # when readings began to fail, or to show too few
 
     def take(self, found: LinkReadings | Problem, asked_at: float, now: float) -> None:
         same = found == (self.latest.value if self.latest else self.failure)
@@ -52,18 +52,19 @@ class LinkHealth:
         self._broken_since = _carry_over(self._broken_since, broken, now)
         self._unreachable_since = _carry_over(self._unreachable_since, unreachable, now)
         self._ready_peers = [p for p, s in seen.items() if p.serving or (s and s.state == READY)]
-        if not roster.peers or (self.latest and 2 * len(self._missing) <= len(self._ready_peers)):
-            self._had_enough, self._short_since = True, None
+        if not roster.peers:  # a node that is alone needs no reading
+            self.latest, self._enough_at, self._short_since = None, math.inf, None
+        elif self.latest and 2 * len(self._missing) <= len(self._ready_peers):
+            self._enough_at, self._short_since = self.latest.at, None
         elif self._short_since is None:
             self._short_since = now
 
     def enough_until(self, max_age: float) -> float:
         """Until when the node counts as linked to half of the peers whose IMEX is READY."""
-        if not self._had_enough:
-            return -math.inf
-        if self._short_since is not None:
+        expiry = self._enough_at + max_age
+        if self._short_since is not None and self._short_since < expiry:
             return self._short_since + SHORTAGE_BORNE
-        return self.latest.at + max_age if self.latest and self.links else math.inf
+        return expiry
 
     def shortage(self) -> Problem:
         """Why it does not count so. Only for a reading that is fresh."""

@@ -17,9 +17,9 @@ from imexd.status.model import Cause
 
 # A burst of changes to the nodes file gets one restart: after this much quiet, or at the latest.
 SETTLE, LONGEST_SETTLE = 2, 20
-# A new list from the API server may be a restored backup. This is how long the other nodes need
-# to put their entries right; NVIDIA's daemons take longer than pods' kubelets.
-DISTRUST_OF_A_NEW_LIST = {"pods": 30, "clique": 120}
+# After a broken watch the members are listed again, perhaps from a restored backup of etcd. This
+# is how long the other nodes need to put their entries right, by IMEXD_PEERS.
+DISTRUST_AFTER_RELIST = {"pods": 30, "clique": 120}
 _JOBS_MAX_AGE = 30  # nvidia-smi can take 24 s
 
 
@@ -87,7 +87,8 @@ class Outvoted(Proof):
 
 
 def _outvoted(state: State, run: Run) -> Stop | None:
-    if state.view.outvoted and not run.was_ready:  # so no job can be using it
+    never_served = not run.was_ready and not run.answers.trouble  # with a broken ctl, it may have
+    if state.view.outvoted and never_served:
         return Stop(Outvoted(state.view.outvoted), state.now)
     return None
 
@@ -128,7 +129,7 @@ def _nodes_changed(state: State, run: Run) -> Stop | None:
         return None
     at = min(state.nodes_changed_at + SETTLE, run.outdated_since + LONGEST_SETTLE)
     if view.listed_at is not None:
-        at = max(at, view.listed_at + DISTRUST_OF_A_NEW_LIST[state.settings.peers])
+        at = max(at, view.listed_at + DISTRUST_AFTER_RELIST[state.settings.peers])
     return Stop(NodesChanged(wanted.nodes), at)
 
 
@@ -197,8 +198,7 @@ def waits_for_job(state: State, run: Run, stop: Stop) -> bool:
 
     In every other case the jobs have lost their links already, and waiting would save none.
     """
-    can_wait = isinstance(stop.proof, NodesChanged) and run.was_ready
-    if not can_wait or state.settings.restart != "when-idle":
+    if not isinstance(stop.proof, NodesChanged) or state.settings.restart != "when-idle":
         return False
     # An earlier reading would miss a job that was let in before the node said that it must restart.
     recent = run.jobs if run.jobs and run.jobs.at >= stop.at else None

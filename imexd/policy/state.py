@@ -1,4 +1,4 @@
-"""All that the supervisor knows. Only the events in events.py change it."""
+"""All that the supervisor knows. Only the events in events/ change it."""
 
 import math
 from collections import Counter
@@ -107,7 +107,7 @@ class Run:
 
     @property
     def link_pause(self) -> float:
-        """The unit for times between link readings. A larger matrix is read less often."""
+        """1 s, or more for a large nodes file. Times between link readings are multiples of it."""
         return max(1, len(self.roster.nodes) / USUAL_SLOTS)
 
     @property
@@ -172,7 +172,7 @@ class State:
 
     @property
     def members(self) -> Roster | None:
-        """Whom IMEX should be linked to. A new given file renumbers them, so it does not count."""
+        """The roster to judge links by. With a given file, that is the one IMEX started from."""
         roster = self.roster
         return (
             self.run.roster if self.run and (not roster or roster.addressing == GIVEN) else roster

@@ -258,3 +258,29 @@ def test_a_stop_that_the_last_supervisor_began_keeps_its_cause_and_its_old_nodes
     node.start(8)
     assert +node.state.restarts == {"nodes-changed": 1}
     assert decide(node.state).wake_at == math.inf
+
+
+@pytest.mark.parametrize("found", [CRASH, {}], ids=["failed", "too few"])
+def test_a_bad_link_reading_does_not_make_a_node_ready_again(found):
+    node = Node(3, ready_when="peers")
+    node.read_links(2, 3)
+    assert not node.hear(500, READY).ready
+    assert not node.answer(500, Question.LINKS, found).ready
+
+
+def test_a_node_that_was_alone_stays_ready_while_its_first_peer_connects():
+    node = Node(ready_when="peers")
+    node.hear(500, READY)
+    assert node.view(500, roster(1)).ready
+
+
+def test_a_new_nodes_file_ends_the_backoff_of_the_last():
+    node = Node(file="/nodes")
+    node.end(2)
+    node.answer(2, Question.GIVEN_FILE, "1")
+    for _ in range(9):
+        node.answer(2, Question.LAUNCH, CRASH)
+    members = node.state.roster
+    node.view(3, members, given_signature="2", stale=True)
+    node.view(4, members, given_signature="3")
+    assert node.answer(4, Question.GIVEN_FILE, "3").action is Action.PREPARE

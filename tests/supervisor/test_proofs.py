@@ -264,3 +264,12 @@ def test_a_wrong_first_reading_does_not_move_a_node_whose_imex_is_down():
     assert node.answer(4, Question.FABRIC, given("d")).reason.code == "clique-differs"
     node.answer(9, Question.FABRIC, given("c"))
     assert node.state.fabric.clique == "c"
+
+
+def test_an_imex_that_a_broken_ctl_has_never_shown_ready_may_have_a_job_all_the_same():
+    node = Node(restart="when-idle")
+    node.end(2)
+    node.start(2)
+    node.hear(3, ctl.interpret(127, b"no such library"))
+    node.view(4, roster(nodes=4), outvoted=CRASH)
+    assert (node.at(10).action, node.due(Question.JOBS)) == (None, 6)

@@ -108,7 +108,8 @@ class ViewChanged(Event):
             state.calls.pop(Question.GIVEN_FILE, None)
         run, roster = state.run, view.roster
         if not roster or view.stale:
-            state.failing_since = None  # time spent waiting for others is not our failure
+            # Waiting for others is not our failure, and what they bring is worth a try at once.
+            state.failing_since, state.retry_at = None, 0
         if roster and (not before.roster or before.roster.nodes != roster.nodes):
             state.nodes_changed_at = state.now
         if not run or not roster:

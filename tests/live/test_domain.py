@@ -1,7 +1,9 @@
 """`imexd domain` sees what is missing, for someone who may only list pods."""
 
+import contextlib
 import functools
 import json
+import os
 import re
 import shlex
 import signal
@@ -55,7 +57,12 @@ def test_a_node_that_dies_goes_and_returns_astray_is_named_until_it_is_forgotten
     until(lambda: is_linked(nodes))
     operator.sees()
 
+    # As in a loss of power: its supervisor must not live to report it.
+    supervisor = odd.status["supervisor"]["pid"]
+    os.kill(supervisor, signal.SIGSTOP)
     odd.stop(signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(supervisor, signal.SIGKILL)
     operator.sees(("node-silent", odd.name))
 
     rack.remove(odd)

@@ -149,6 +149,12 @@ def test_what_would_fail_a_job_fails_wait_and_domain_on_bare_metal(fleet):
     is_told({second.address: "peer-unreachable", fourth.address: "peer-unreachable"})
     assert first.command("domain").stdout.startswith("3 of 4 nodes can run a job")
 
+    third.signal_daemon(signal.SIGKILL)
+    until(lambda: third.starts == 2)
+    told = first.command("domain", "--json", "--nodes", third.name, "--since", "1h").stdout
+    events = [(e["code"], *e["nodes"], e["ends_jobs"]) for e in json.loads(told)["incidents"]]
+    assert ("imex-exited", third.address, True) in events
+
 
 def test_nodes_of_two_racks_fail_if_they_can_be_asked_and_are_unchecked_if_not(fleet):
     node, stranger, mute = nodes = fleet.with_given_file(3, retry=0.2)

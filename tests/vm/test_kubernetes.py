@@ -8,6 +8,7 @@ import pytest
 from imexd.sim.knobs import DEFAULTS
 from tests.support.manual import blocks
 from tests.support.tools import MANIFESTS
+from tests.vm.bare_metal import NODES_FILE, STOCK_CONFIG
 from tests.vm.guest import OPERATOR_ROOT, Guest, eventually, is_linked, on_each
 from tests.vm.images import BROKEN, CURRENT, NEXT, REGISTRY, REPOSITORY
 from tests.vm.kubernetes import CHANNEL
@@ -20,9 +21,8 @@ DRIVER_620 = {
     "retry": 20,  # or 16 unused slots keep the guest busy
 }
 ROOTS = "/", OPERATOR_ROOT  # of the two guests' drivers
-_PATIENT = """
-nvidia: {hostManaged: true}
-upgradeGuard: true
+HOSTNAME = "kubernetes.io/hostname"
+_SLOW_PROBES = """
 extraArgs: [--ctl-timeout=60, --hang-timeout=10m]
 probes:
   startup: {periodSeconds: 5, timeoutSeconds: 60}
@@ -58,7 +58,8 @@ def installed(kubernetes):
 @pytest.fixture(scope="module")
 def for_jobs(kubernetes, installed):
     """New pods with the values for jobs, and with probes that leave the guests some time."""
-    kubernetes.run("helm upgrade imexd manifests/chart -n imexd --reuse-values -f -", _PATIENT)
+    upgrade = "helm upgrade imexd manifests/chart -n imexd --reuse-values -f -"
+    kubernetes.run(f"{upgrade} --set upgradeGuard=true,nvidia.hostManaged=true", _SLOW_PROBES)
     kubernetes.run(blocks("running-jobs.md", "With the chart and a shared channel")[0])
     kubernetes.run(blocks("deploy-helm.md", "Change anything else", CLIQUE=DEFAULTS["clique"])[0])
     return linked(kubernetes)
@@ -191,7 +192,7 @@ def test_each_node_of_a_rack_says_whether_it_has_a_job(kubernetes, for_jobs):
 
 
 def take_out(kubernetes, guest):
-    selector = f"kubernetes.io/hostname={guest.name}"
+    selector = f"{HOSTNAME}={guest.name}"
     assert "none" in maintain(kubernetes, "See whether IMEX is in use", selector)
     maintain(kubernetes, "Take nodes out", selector)
     assert not guest.imex_pids()
@@ -204,7 +205,7 @@ def test_a_driver_upgrade_and_a_tray_swap_leave_the_other_node_alone(kubernetes,
 
     take_out(kubernetes, second)
     second.run("rmmod fake_nvidia; modprobe fake_nvidia")  # with other majors
-    maintain(kubernetes, "Bring them back", f"kubernetes.io/hostname={second.name}")
+    maintain(kubernetes, "Bring them back", f"{HOSTNAME}={second.name}")
     assert linked(kubernetes)[1]["slot"] == slot
 
     take_out(kubernetes, second)
@@ -225,3 +226,27 @@ def test_uninstalling_stops_imex_and_takes_the_label_off(kubernetes, for_jobs):
     assert not kubernetes.run(labelled)
     eventually(lambda: not any(guest.imex_pids() for guest in kubernetes.guests))
     eventually(lambda: not kubernetes.run("kubectl -n imexd get pods,leases -o name"))
+
+
+@pytest.mark.parametrize("mode", ["hostRoot", "runtimeClass"])
+def test_an_observer_reports_on_the_hosts_imex_and_leaves_it_running(kubernetes, gpu_nodes, mode):
+    first = kubernetes.guests[0]
+    kubernetes.run("helm uninstall imexd -n imexd --ignore-not-found")
+    eventually(lambda: not kubernetes.pods())
+    first.write("/etc/nvidia-imex/config.cfg", STOCK_CONFIG)
+    first.write(NODES_FILE, f"{first.address}\n")
+    first.simulate(library="")  # the simulator does not search the host's own library folders
+    first.run("systemctl start nvidia-imex")
+    try:
+        pids = eventually(first.imex_pids)
+        install, look = blocks("deploy-helm.md", "Only watch", REGISTRY=REGISTRY)[0].split("\nkube")
+        only_there = f"--set-json 'nodeSelector={json.dumps({HOSTNAME: first.name})}'"
+        kubernetes.run(f"{install},nvidia.mode={mode} {only_there} -f -", _SLOW_PROBES)
+        eventually(lambda: kubernetes.supervisor(first).get("ready"))
+        assert "1 of 1 node" in kubernetes.run(f"kube{look}")
+        assert kubernetes.status(first)["observing"]
+        kubernetes.run("helm uninstall imexd -n imexd")
+        eventually(lambda: not kubernetes.pods())
+        assert first.imex_pids() == pids
+    finally:
+        first.run("systemctl stop nvidia-imex; rm -r /etc/nvidia-imex")

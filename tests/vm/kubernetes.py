@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support.cluster import Cluster
 from tests.support.layers import run
 from tests.support.tools import ROOT, tool
+from tests.verify import stand_in
 from tests.vm.disk import RECIPES
 from tests.vm.guest import PATIENCE, eventually, on_each
 from tests.vm.network import API_ADDRESS, pod_range_of
@@ -28,7 +29,8 @@ containerd.runtimes.nvidia.options.BinaryName = "/usr/local/bin/nvidia-runtime"
 
 class Kubernetes:
     def __init__(self, guests, folder):
-        self.guests = guests
+        self.guests, self._libraries = guests, folder / "libraries"
+        self._libraries.mkdir()
         self.cluster = Cluster(folder, API_ADDRESS, 443, _API_FLAGS)
 
     def __enter__(self):
@@ -57,6 +59,8 @@ class Kubernetes:
         guest.write("/usr/local/bin/nvidia-runtime", (RECIPES / "nvidia-runtime").read_text())
         guest.run("chmod +x /usr/local/bin/nvidia-runtime")
         guest.run("cat >>/etc/containerd/config.toml", data=_NVIDIA_RUNTIME.encode())
+        for other in set(self.guests) - {guest}:
+            guest.run(f"ip route replace {pod_range_of(other.number)} via {other.address}")
         self.join(guest)
 
     def join(self, guest):
@@ -68,7 +72,13 @@ class Kubernetes:
         """As NVIDIA's does with IMEX_CHANNEL_IDS=0: it looks in two places, and names one."""
         in_root = driver_root.rstrip("/") + CHANNEL
         eventually(lambda: guest.succeeds(f"test -c {CHANNEL} || test -c {in_root}"))
-        guest.write("/run/nvidia-cdi.json", json.dumps({CHANNEL: in_root}))
+        guest.copy(stand_in.build(self._libraries), "/opt/cuda")
+        mounts = {
+            "/usr/lib/x86_64-linux-gnu/libcuda.so.1": "/opt/cuda/libcuda.so.1",
+            "/journal": f"{driver_root}/journal",  # tells that stand-in the address of each slot
+        }
+        edits = {"devices": {CHANNEL: in_root}, "mounts": mounts}
+        guest.write("/run/nvidia-cdi.json", json.dumps(edits))
         gpus = {"status": {"capacity": {"nvidia.com/gpu": "4"}}}
         self.cluster.call("PATCH", f"/api/v1/nodes/{guest.name}/status", gpus)
 

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import yaml
 
 from imexd.sim.knobs import DEFAULTS
 from tests.support.manual import blocks
@@ -155,6 +156,38 @@ def run_shared_channel_job(kubernetes):
 
 def test_an_unprivileged_job_passes_the_link_check_and_opens_its_channel(kubernetes, gpu_nodes):
     run_shared_channel_job(kubernetes)
+
+
+def test_the_indexed_job_starts_once_verify_has_shared_memory(kubernetes, gpu_nodes):
+    text = (MANIFESTS / "examples/workloads/indexed-job.yaml").read_text()
+    text = text.replace("REGISTRY", REGISTRY).replace("debian:stable-slim", f"{REPOSITORY}:pause")
+    service, job = yaml.safe_load_all(text)
+    for name, path in {"POD_IP": "status.podIP", "STAND_IN_IMEX": "status.hostIP"}.items():
+        variable = {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+        job["spec"]["template"]["spec"]["initContainers"][0]["env"].append(variable)
+    kubernetes.run(f"kubectl label nodes --all nvidia.com/gpu.clique={DEFAULTS['clique']}")
+    kubernetes.run("kubectl apply -f -", yaml.safe_dump_all([service, job]))
+
+    def started_pods():
+        pods = kubernetes.cluster.call("GET", "/api/v1/namespaces/default/pods")["items"]
+        return [pod for pod in pods if '"running"' in json.dumps(pod["status"])]
+
+    # There is no cluster DNS here. The leader's name comes late, as it can with one.
+    eventually(lambda: len(started_pods()) == 2)
+    leader, other = sorted(started_pods(), key=lambda pod: pod["metadata"]["name"])
+    guest = next(each for each in kubernetes.guests if each.name == other["spec"]["nodeName"])
+    hosts = f"/var/lib/kubelet/pods/{other['metadata']['uid']}/etc-hosts"
+    guest.run(f"echo {leader['status']['podIP']} training-0.training >>{hosts}")
+    kubernetes.attempt(
+        "kubectl wait --for=jsonpath={.status.conditions[0].type} job/training --timeout=9m"
+    )
+
+    logs = "kubectl logs -l job-name=training -c"
+    said = kubernetes.run(f"{logs} verify")
+    assert said.count("passed: 2 ranks on 2 nodes") == 2, said
+    kubernetes.run("kubectl wait --for=condition=Complete job/training --timeout=5m")
+    assert kubernetes.run(f"{logs} worker").count("channel0") == 2
+    kubernetes.run("kubectl delete job/training service/training")
 
 
 def claim_would_pass(guest, root):

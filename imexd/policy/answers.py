@@ -80,6 +80,8 @@ class Answers:
             return
         self.latest = None
         if check.before.stopped and check.after.stopped:  # this needs no working ctl
+            if silence.blamed_at == -math.inf and _ctl_trouble(check):
+                silence.since = began_at  # before now, only ctl may have been at fault
             self.last_state, self.trouble, silence.blamed_at = "", None, now
             return
         if not silence.first_cpu_wait and check.before.cpu_wait is not None:

@@ -66,10 +66,10 @@ def test_a_check_that_does_not_blame_imex_is_no_proof(change, code):
 @pytest.mark.parametrize(
     "change",
     [
-        {"closed_port": SILENCE, "before": STOPPED, "after": STOPPED},
+        {"before": STOPPED, "after": STOPPED},
         {"retry": REFUSED, "after": LISTENING._replace(listener="nobody")},
     ],
-    ids=["stopped, whatever ctl does", "it no longer listens"],
+    ids=["it is stopped", "it no longer listens"],
 )
 def test_other_kinds_of_hang(change):
     node = Node()
@@ -273,3 +273,11 @@ def test_an_imex_that_a_broken_ctl_has_never_shown_ready_may_have_a_job_all_the_
     node.hear(3, ctl.interpret(127, b"no such library"))
     node.view(4, roster(nodes=4), outvoted=CRASH)
     assert (node.at(10).action, node.due(Question.JOBS)) == (None, 6)
+
+
+def test_beside_a_hanging_ctl_a_stopped_imex_counts_from_when_it_was_first_seen_stopped():
+    node, both = Node(), DEADLOCK._replace(closed_port=SILENCE, before=STOPPED, after=STOPPED)
+    node.hear(130, SILENCE, took=30)
+    assert not stopped_for(node.check(131, both, took=28))
+    node.hear(133, SILENCE)
+    assert stopped_for(node.check(133, both)) == "hang"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from imexd.common.problem import SettingError
 from imexd.common.settings import MAX_SLOTS
+from imexd.common.text import one_line
 
 _TORCH_PORT = "29500"
 # Below Linux's range for outgoing connections, so that no other program has one by chance.
@@ -30,7 +31,7 @@ def find(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Job:
     def first(*names: str) -> str:
         return next(filter(None, (environ.get(name, "").strip() for name in names)), "")
 
-    node = first("NODE_NAME") or socket.gethostname()
+    node = one_line(first("NODE_NAME") or socket.gethostname(), 253)
     rank = flags["rank"] or first("RANK", "SLURM_PROCID")
     # A batch script may export a WORLD_SIZE for its training step, which has more ranks than ours.
     tasks = first("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")

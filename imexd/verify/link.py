@@ -8,7 +8,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from imexd.common.records import Json, compact
 
-SHORT_MESSAGE = 2**16
+SHORT_MESSAGE = 2**18  # a failed import from each of 1024 ranks
 LONG_MESSAGE = 2**22  # the leader's lists, for 1024 ranks of 8 GPUs
 _BROKEN = (
     OSError,

@@ -1,5 +1,6 @@
 """Real processes and NVIDIA's real bindings, over the stand-in libcuda."""
 
+import contextlib
 import json
 import signal
 import socket
@@ -74,8 +75,9 @@ def test_a_sound_job_passes_whatever_else_comes_to_the_leaders_port(job):
         {"rank": 1, "job": "7"},
     )
     lines = [json.dumps(hello | stray).encode() + b"\n" for stray in strays]
-    for said in (b"", b"GET / HTTP/1.0\r\n\r\n", b"\xff" * 70_000, b"[" * 9000 + b"\n", *lines):
-        job.enter_context(until(lambda: dial(job.leader))).sendall(said)
+    for said in (b"", b"GET / HTTP/1.0\r\n\r\n", b"\xff" * 300_000, b"[" * 9000 + b"\n", *lines):
+        with contextlib.suppress(ConnectionError):
+            job.enter_context(until(lambda: dial(job.leader))).sendall(said)
 
     assert agreed([leader, job.start(1, "--json"), job.start(2, "--json")]) == {
         "passed": True,

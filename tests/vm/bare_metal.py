@@ -3,7 +3,8 @@
 import contextlib
 
 from tests.support.manual import blocks
-from tests.vm.guest import on_each
+from tests.vm.guest import eventually, is_linked, on_each
+from tests.vm.images import CURRENT
 
 NODES_FILE = "/etc/nvidia-imex/nodes_config.cfg"
 STOCK_CONFIG = f"""DAEMONIZE=1
@@ -15,25 +16,35 @@ IMEX_CMD_PORT=50005
 """
 
 
-def install_lines():
-    return blocks("deploy-bare-metal.md", "Install")[0]
+def lines(heading, **placeholders):
+    return blocks("deploy-bare-metal.md", heading, **placeholders)[0]
+
+
+def linked(guest, version=CURRENT):
+    return eventually(
+        lambda: is_linked(now := guest.status()) and now["supervisor"]["version"] == version and now
+    )
+
+
+def prepare(guest):
+    guest.install_driver()
+    guest.write("/etc/nvidia-imex/config.cfg", STOCK_CONFIG)
+    guest.write("/etc/default/imexd", "IMEXD_CTL_TIMEOUT=60\nIMEXD_HANG_TIMEOUT=10m\n")
 
 
 @contextlib.contextmanager
 def installed(guests):
     def install(guest):
-        guest.install_driver()
-        guest.write("/etc/nvidia-imex/config.cfg", STOCK_CONFIG)
-        guest.write("/etc/default/imexd", "IMEXD_CTL_TIMEOUT=60\nIMEXD_HANG_TIMEOUT=10m\n")
+        prepare(guest)
         if guest.succeeds("test -L /usr/local/bin/imexd"):  # once is slow enough
-            guest.run("systemctl start imexd")
+            guest.run("echo IMEXD_RESTART=when-idle >>/etc/default/imexd")
         else:
-            # As when pasted into a shell, a line that fails does not stop the next.
-            said = guest.run(f"cd /root/current; exec 2>&1; set +e\n{install_lines()}")
-            assert guest.succeeds("systemctl is-active imexd"), said
+            guest.run(f"cd /root/current\n{lines('Without a package')}")
+        guest.run(lines("Take over"))
 
     def remove(guest):
-        guest.run("systemctl stop imexd; rm -rf /etc/nvidia-imex /etc/default/imexd")
+        guest.run("systemctl unmask nvidia-imex; systemctl disable --now imexd nvidia-imex")
+        guest.run("rm -rf /etc/nvidia-imex /etc/default/imexd /etc/systemd/system/nvidia-imex.*")
         guest.remove_driver()
 
     try:

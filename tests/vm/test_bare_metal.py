@@ -1,20 +1,14 @@
-"""The lines of docs/deploy-bare-metal.md under a real systemd."""
+"""The unit under a real systemd, installed from a checkout as docs/deploy-bare-metal.md says."""
 
 import re
 
 import pytest
 
-from tests.vm.bare_metal import NODES_FILE, install_lines
-from tests.vm.guest import eventually, is_linked, on_each
+from tests.vm.bare_metal import NODES_FILE, lines, linked
+from tests.vm.guest import eventually, on_each
 from tests.vm.images import CURRENT, NEXT
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
-
-
-def linked(guest, version=CURRENT):
-    return eventually(
-        lambda: is_linked(now := guest.status()) and now["supervisor"]["version"] == version and now
-    )
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +29,7 @@ def test_the_documented_install_forms_a_linked_domain(pair):
 def test_pip_and_a_reload_upgrade_and_roll_back_under_the_same_imex(pair):
     guest = pair[0]
     before = [each.imex_state() for each in pair]
-    (install,) = re.findall(r"(?m)^.*pip install.* \.$", install_lines())
+    (install,) = re.findall(r"(?m)^.*pip install.* \.$", lines("Without a package"))
 
     for checkout, version in {"next": NEXT, "current": CURRENT}.items():
         guest.run(f"cd /root/{checkout}; {install}; systemctl reload imexd")
@@ -86,11 +80,7 @@ def test_a_killed_holder_leaves_no_ready_file_and_no_imex(pair):
 def test_with_the_drop_in_for_a_mask_a_vendors_hook_cannot_start_nvidias_service(pair):
     guest = pair[0]
     before = guest.imex_pids()
-    guest.run(
-        """install -D /root/current/manifests/systemd/no-manual-start.conf \\
-            /etc/systemd/system/nvidia-imex.service.d/imexd.conf
-        systemctl unmask nvidia-imex"""
-    )
+    guest.run(f"systemctl unmask nvidia-imex\n{lines('Without a mask')}")
     for verb in ("start", "restart"):
         assert not guest.succeeds(f"systemctl {verb} nvidia-imex")
     assert "refuses to be started" in guest.run("imexd doctor")

@@ -7,11 +7,12 @@ import pytest
 
 from tests.support.manual import blocks
 from tests.support.tools import ROOT
+from tests.verify import stand_in
+from tests.vm.bare_metal import NODES_FILE, lines
 from tests.vm.guest import eventually, is_linked, on_each
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
 
-NODES_FILE = "/etc/nvidia-imex/of-the-job"
 PROGRAMS = "{scontrol,squeue,scancel}"
 # No name of a node resolves, and slurmd is told which one it is by the host's name.
 CONF = """ClusterName=test
@@ -29,6 +30,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MessageTimeout=60
 ReturnToService=2
+TaskProlog=/etc/slurm/for-libcuda
 NodeName=gpu1 NodeHostname=node-1 NodeAddr={0} CPUs=2
 NodeName=gpu2 NodeHostname=node-2 NodeAddr={1} CPUs=2
 PartitionName=all Nodes=ALL Default=YES
@@ -46,18 +48,22 @@ def slurm(bare_metal):
     first, second = bare_metal
     documented = (ROOT / "docs/slurm.md").read_text().partition("```ini\n")[2].partition("```")[0]
     conf = CONF.format(first.address, second.address) + documented
-    configure(bare_metal, IMEXD_NODES_FILE=NODES_FILE, IMEXD_CHANNELS=0)
+    configure(bare_metal, IMEXD_CHANNELS=0)
 
     def start(guest):
         guest.write("/etc/slurm/slurm.conf", conf)
+        variables = f"echo export POD_IP={guest.address}"
+        guest.run(
+            "install /dev/stdin /etc/slurm/for-libcuda", data=f"#!/bin/sh\n{variables}".encode()
+        )
         guest.run(f"cp /etc/hosts /root/hosts; echo 127.0.1.1 {guest.name} >>/etc/hosts")
-        guest.run(f"systemctl restart imexd; cd /root/current\n{blocks('slurm.md', 'Set up')[0]}")
+        guest.run(f"systemctl restart imexd\n{blocks('slurm.md', 'Set up')[0]}")
         guest.run(f"systemctl start munge {'slurmctld' * (guest is first)} slurmd")
 
     def stop(guest):
         guest.attempt(f"mv /opt/slurm/bin/{PROGRAMS} /usr/bin")
         guest.run("systemctl stop slurmd slurmctld munge; cp /root/hosts /etc/hosts")
-        guest.run("rm -rf /etc/slurm/{slurm.conf,imexd-hook} /var/lib/slurm/*/*")
+        guest.run("rm -rf /etc/slurm/{slurm.conf,imexd-hook,for-libcuda} /var/lib/slurm/*/*")
 
     try:
         on_each(bare_metal, start)
@@ -106,14 +112,25 @@ def test_a_job_gets_a_linked_imex_that_others_leave_alone_and_the_epilog_stops(s
     assert states(first) == ["idle", "idle"]
 
 
-def test_rack_wide_it_only_gates_and_a_cut_link_drains_nobody(slurm):
+@pytest.fixture
+def cuda(slurm, tmp_path):
+    """The stand-in libcuda, and a name for the node at which the ranks of `imexd verify` meet."""
+    library = (stand_in.build(tmp_path) / "libcuda.so.1").read_bytes()
+    for guest in slurm:
+        guest.run("install /dev/stdin /usr/lib/libcuda.so.1", data=library)
+        guest.run(f"echo {slurm[0].address} gpu1 >>/etc/hosts")
+    yield
+    on_each(slurm, lambda guest: guest.run("rm /usr/lib/libcuda.so.1; sed -i /gpu1/d /etc/hosts"))
+
+
+def test_in_rack_scope_the_example_runs_and_a_cut_link_drains_nobody(slurm, cuda):
     first, second = slurm
     configure(slurm, IMEX_PROLOG_SCOPE="rack")
     rack = f"{second.address}\n{first.address}\n"
     on_each(slurm, lambda guest: guest.write(NODES_FILE, rack))
     job = submit(first, "/root/current/manifests/examples/slurm-job.sh")
-    assert "JobState=COMPLETED" in settled(first, job)
-    assert first.run(f"cat /tmp/slurm-{job}.out").count("channel0") == 2
+    record, output = settled(first, job), first.run(f"cat /tmp/slurm-{job}.out")
+    assert ("JobState=COMPLETED" in record, output.count("crw-rw-rw-")) == (True, 2), output
     before = on_each(slurm, lambda guest: guest.imex_pids())
 
     configure(slurm, IMEX_PROLOG_TIMEOUT=1)
@@ -149,3 +166,15 @@ def test_a_broken_peer_is_drained_alone_and_the_job_does_not_start(slurm):
     eventually(lambda: not {"completing", "draining"} & set(states(first)))
     assert states(first) == ["idle", "drained"]
     assert first.run("sinfo -hR -o %E").startswith("imexd: [")
+
+
+def test_going_back_restores_the_racks_nodes_file_that_a_job_replaced(slurm):
+    first, second = slurm
+    second.run("rm /knobs/faults")
+    assert second.run(f"cat {NODES_FILE}") == ""
+
+    second.run(lines("Go back to NVIDIA's service"))
+
+    assert second.run(f"cat {NODES_FILE}").split() == [second.address, first.address]
+    assert second.run("ls -A /etc/nvidia-imex").split() == ["config.cfg", "nodes_config.cfg"]
+    eventually(lambda: second.attempt("nvidia-imex-ctl -q").stdout.strip() == "READY")

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import urllib3
@@ -43,25 +43,19 @@ def path_of(resource: str, namespace: str = "", name: str = "") -> str:
     return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", resource, name]))
 
 
-class Watch(Protocol):
-    def read(self) -> list[Json] | None:
-        """The next events, or None once it has ended or stayed silent. Raises ApiError if it broke.
-
-        The real one blocks. A model returns [] for "none yet", and calls `wake` when it has more.
-        """
-
-    def close(self) -> None:
-        """May be called from any thread, and more than once."""
-
-
-class _Stream:
-    def __init__(self, response: Any, events: Iterator[list[Json]]) -> None:
+class Watch:
+    def __init__(self, response: Any, events: Iterator[Json]) -> None:
         self._response, self._events = response, events
 
     def read(self) -> list[Json] | None:
-        return next(self._events, None)
+        """Blocks for the next events. None once it has ended or gone silent; ApiError if it broke.
+
+        A model of the server returns [] for "none yet", and calls `wake` when it has more.
+        """
+        return next(([event] for event in self._events), None)
 
     def close(self) -> None:
+        """May be called from any thread, and more than once."""
         with contextlib.suppress(Exception):  # it has ended, and given its connection back
             self._response.shutdown()
 
@@ -109,13 +103,13 @@ class Api:
     def watch(
         self, path: str, query: Mapping[str, str], seconds: int, wake: Callable[[], None]
     ) -> Watch:
-        """`wake` is for a model of the server, whose `read` does not block."""
+        """Only a model of the server uses `wake`: see `Watch.read`."""
         query = {**query, "watch": "true", "timeoutSeconds": str(seconds)}
         with self._failures():
             response = self._send("GET", path, None, query, LONGEST_SILENCE)
-        return _Stream(response, self._events(response))
+        return Watch(response, self._events(response))
 
-    def _events(self, response: Any) -> Iterator[list[Json]]:
+    def _events(self, response: Any) -> Iterator[Json]:
         rest = b""
         silence = contextlib.suppress(urllib3.exceptions.ReadTimeoutError)
         with self._failures(), contextlib.closing(response), silence:
@@ -124,7 +118,7 @@ class Api:
                 for event in map(json.loads, filter(None, lines)):
                     if field(event, "type", "") == "ERROR":
                         raise refusal(field(event, "object.code", 500), event["object"])
-                    yield [event]
+                    yield event
 
     def _send(
         self, method: str, path: str, body: object, query: Mapping[str, str] | None, timeout: int

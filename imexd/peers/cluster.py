@@ -13,7 +13,7 @@ from imexd.kube.api import Api, ApiError
 from imexd.peers.membership import Context, Membership, Step
 from imexd.peers.model import IPS, Candidate, Roster, View
 from imexd.peers.own_pod import OwnPod
-from imexd.peers.saved import Saved, pod_identity
+from imexd.peers.saved import Saved
 
 # A larger clique has more changes, and more work for each. Taking them in batches keeps a node's
 # cost from growing with the square of its size.
@@ -143,7 +143,7 @@ class ClusterPeers:
         roster, settings = self._saved.roster, self._settings
         if not roster or not wanted or roster.clique != wanted.clique:
             return None
-        same_pod = self._saved.pod_uid == pod_identity(settings)
+        same_pod = self._saved.pod_uid == settings.pod_identity
         server_has_answered = self._last_list is not None
         if server_has_answered or not same_pod or settings.pod_ip not in ("", roster.me.address):
             return None

@@ -20,10 +20,6 @@ class Saved(NamedTuple):
     roster: Roster | None = None
 
 
-def pod_identity(settings: Settings) -> str:
-    return settings.pod_uid or settings.pod_name
-
-
 def path_for(settings: Settings) -> Path:
     # NVIDIA's pod has no volume for the state folder, but the folder of its nodes file lasts.
     if settings.peers == "clique" and settings.nodes_file:

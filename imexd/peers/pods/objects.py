@@ -88,10 +88,6 @@ class Lease(NamedTuple):
     damaged: bool = False  # its annotation is unreadable, or its labels hide it from the watch
     proven: bool = False  # its owner has shown that it is alive; see lease_history.py
 
-    @property
-    def holder(self) -> str:
-        return self.owner
-
 
 def timestamp(text: str) -> float | None:
     try:

@@ -100,7 +100,7 @@ class Kubelet:
             if old.get("image") != pod["spec"]["containers"][0]["image"]:
                 started.append(name)
                 self.start(pod, old["restartCount"] + 1)
-            elif tag_of(pod) == "crashes-later" and self.now % 6 == 0:
+            elif tag_of(pod) == "crashes-later" and self.now % 10 == 0:
                 self.start(pod, old["restartCount"] + 1)
         self.started += [started] if started else []
 

@@ -5,7 +5,7 @@ import time
 from types import SimpleNamespace
 
 from imexd.sim.node import IMEXD
-from imexd.upgrade import wave
+from imexd.upgrade import pods, wave
 from tests.support.nodes import is_linked
 from tests.support.waiting import until
 from tests.upgrade.conftest import running, tag_of
@@ -44,6 +44,11 @@ def test_imex_and_its_links_outlast_a_bad_image_and_a_good_one(
             if pod["status"]["containerStatuses"][0]["image"].endswith(tag_of(pod)):
                 kubelet.set_status(pod, *containers[name], ready=nodes[name].ready)
 
+    def all_usable():
+        return all(
+            pod.verdict["usable"] for pod in pods.judged([*kubelet.pods().values()]).values()
+        )
+
     def imex():
         return [(node.status["daemon"]["pid"], node.starts) for node in nodes.values()]
 
@@ -53,15 +58,10 @@ def test_imex_and_its_links_outlast_a_bad_image_and_a_good_one(
     monkeypatch.setattr(wave, "POLL", 0.5)
     kubelet.install(count=2, nodeSelector={"rack-b": "yes"})
     until(lambda: is_linked(list(nodes.values())))
-    until(
-        lambda: (
-            probe(0.5)
-            or nodes["b0"].command("domain", "-n", kubelet.namespace, "--strict").returncode == 0
-        )
-    )
+    until(lambda: probe(0.5) or all_usable())
     before = imex()
 
     assert (kubelet.upgrade("--image=imexd:2"), len(kubelet.started)) == (0, 2), capsys.readouterr()
-    assert kubelet.upgrade("--image=imexd:bad", "--timeout=15") == 1
+    assert kubelet.upgrade("--image=imexd:bad", "--timeout=6") == 1
     until(lambda: is_linked(list(nodes.values())))
     assert (imex(), set(kubelet.tags().values())) == (before, {"2"})

@@ -14,6 +14,7 @@ ALL_OLD = dict.fromkeys(NODES, "1")
 @pytest.fixture
 def fleet(kubelet, monkeypatch):
     monkeypatch.setattr(wave, "time", kubelet)
+    monkeypatch.setattr(wave, "POLL", 5)
     kubelet.install()
     return kubelet
 
@@ -52,11 +53,11 @@ def test_a_bad_image_reaches_one_pod_which_is_put_back(fleet, capsys):
         ("crashes", "the new supervisor exited: cannot start", 20),
         ("crashes-later", "the new supervisor exited", 30),
         ("restarts-imex", "IMEX was restarted", 20),
-        ("unready", "after 40 s, IMEX does not answer", 60),
-        ("mute", "after 40 s, its supervisor has not reported", 60),
+        ("unready", "after 15 s, IMEX does not answer", 40),
+        ("mute", "after 15 s, its supervisor has not reported", 40),
     ]:
         fleet.now, fleet.started = 0, []
-        assert fleet.upgrade(f"--image=imexd:{tag}", "--timeout=40") == 1
+        assert fleet.upgrade(f"--image=imexd:{tag}", "--timeout=15") == 1
 
         said = capsys.readouterr()
         assert (why in said.err, "earlier image and health back" in said.err) == (True, True), said

@@ -3,9 +3,9 @@
 Its standard input is a socket, on which it answers each line of JSON with one of its own.
 """
 
+import hashlib
 import json
 import os
-import random
 import socket
 from typing import Any
 
@@ -17,7 +17,7 @@ class CallError(Exception):
 
 
 def pattern(seed: str) -> bytes:
-    return random.Random(seed).randbytes(FILLED_BYTES)
+    return hashlib.shake_128(seed.encode()).digest(FILLED_BYTES)
 
 
 class Gpus:

@@ -1,8 +1,9 @@
 """The docs say what the code does."""
 
-import ast
 import json
 import re
+import textwrap
+import typing
 
 import pytest
 
@@ -10,8 +11,10 @@ from imexd.cli.main import COMMANDS, build_parser
 from imexd.common import settings
 from imexd.nvidia.imex.links import Link
 from imexd.report import http, metrics
-from imexd.sim.catalogue import SCENARIOS
+from imexd.sim.scenarios import SCENARIOS
+from imexd.status import model
 from imexd.status.model import Cause, Phase
+from tests.support.codes import raised_in
 from tests.support.tools import ROOT
 from tests.support.waiting import until
 
@@ -37,6 +40,7 @@ def keys_in(value):
             "reason",
             "warnings",
             "incident_counts",
+            "terms",
         )
         return set(value).union(*(keys_in(v) for key, v in value.items() if key not in open_ended))
     return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
@@ -76,35 +80,60 @@ def test_the_metrics_and_the_json_keys(rack):
     exposed = re.findall(r"# TYPE (\w+)", metrics.render(node.status, {}).decode())
     assert exposed == [row[0].strip("`") for row in table_after("HTTP and metrics")]
 
-    options = {"domain": ["-n", rack.namespace], "dry-run": ["--nodes", "1"]}
-    options["domain"] += ["--since", "1h"]
-    for command, keys in table_after("JSON"):
-        document = json.loads(node.command(command, "--json", *options.get(command, [])).stdout)
-        assert keys_in(document) <= quoted(keys), command
+    domain, keys_of = ["domain", "-n", rack.namespace], dict(table_after("JSON"))
+    for command, *options in (
+        ["fabric"],
+        ["status"],
+        ["wait", "--timeout", "1"],
+        ["verify", "--timeout", "1"],
+        ["doctor"],
+        ["dry-run", "--nodes", "1"],
+        [*domain, "--fit", "1", "--since", "1h"],
+        [*domain, "--nodes", node.status["node"]],
+    ):
+        document = json.loads(node.command(command, "--json", *options).stdout)
+        assert keys_in(document) <= quoted(keys_of[command]), command
+
+
+def test_the_keys_of_the_status():
+    shapes = [shape for shape in vars(model).values() if typing.is_typeddict(shape)]
+    keys = {key for shape in shapes for key in shape.__annotations__}
+
+    assert quoted(dict(table_after("JSON"))["status"]) == keys - {"fix"}
 
 
 def test_every_word_of_the_vocabulary_is_listed():
     assert {*http.ROUTES, *SCENARIOS, *Link, *Cause.of_restarts()} <= quoted(REFERENCE)
-    diagram = (ROOT / "docs/behaviour.md").read_text().split("```")[1]
+    diagram = (ROOT / "docs/behaviour.md").read_text().split("```mermaid")[1].split("```")[0]
     assert set(Phase) <= set(re.findall("[a-z-]+", diagram))
 
 
-def test_troubleshooting_has_exactly_the_codes_that_the_source_has():
-    page = (ROOT / "docs/troubleshooting.md").read_text().partition("\n## ")[2]
-    first_cells = re.findall(r"(?m)^\|[^|]*", page)
-    listed = quoted("".join(first_cells) + page.rpartition("\n\n")[2])
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "imexd").rglob("*.py")]
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    calls = [
-        n
-        for n in nodes
-        if isinstance(n, ast.Call) and getattr(n.func, "id", "") in ("Problem", "ImexdError")
-    ]
-    raised = {
-        call.args[0].value for call in calls if call.args and isinstance(call.args[0], ast.Constant)
-    }
+def test_troubleshooting_has_exactly_the_codes_that_the_source_can_raise():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    tables = re.findall(r"(?m)^\| Code \|.*\n((?:\|.*\n)+)", page)
+    listed = re.findall("`([^`]+)`", "".join(re.findall(r"(?m)^\|[^|]*", "".join(tables))))
 
-    assert raised <= listed <= {node.value for node in nodes if isinstance(node, ast.Constant)}
+    assert sorted(listed) == sorted(raised_in(p.read_text() for p in ROOT.glob("imexd/**/*.py")))
+
+
+def test_a_code_is_found_however_it_is_passed_and_other_strings_are_not():
+    source = """
+        SHARED, UNUSED = "constant", "only-a-string"
+        TABLE = {"key": ("in-a-table", "cause", "fix")}
+        def helper(cause, code): return Problem(code, cause)
+        def unpacks(key):
+            code, cause, fix = TABLE[key]
+            return Problem(code, cause, fix)
+        helper("cause", "argument")
+        Problem("one" if other.code == "compared" else "other", "cause")
+        Problem(other.code, "a copy")
+        ApiError(404, code="keyword")
+    """
+    found = raised_in([textwrap.dedent(source), "ImexdError(module.SHARED, 'cause', 'fix')"])
+
+    assert found == {"constant", "in-a-table", "argument", "one", "other", "keyword"}
+    with pytest.raises(AssertionError, match="cannot tell"):
+        raised_in(["Problem(f'made-{up}', 'cause')"])
 
 
 @pytest.mark.parametrize(

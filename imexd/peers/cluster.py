@@ -1,4 +1,8 @@
-"""The peer source in Kubernetes. Its thread asks a Membership for a step, and carries it out."""
+"""The peer source in Kubernetes. Its thread asks a Membership for a step, and carries it out.
+
+It works with two rosters. `running` is what IMEX runs with, if it does. `held` is the last one
+that the source made, whose slot it defends.
+"""
 
 import contextlib
 import dataclasses
@@ -28,20 +32,20 @@ class ClusterPeers:
         pod: OwnPod,
         runtime: Runtime,
         saved: Saved,
-        adopted: Roster | None,
+        running: Roster | None,
         changed: Callable[[View], None],
     ) -> None:
         self._settings, self._runtime, self._changed = settings, runtime, changed
         self._worker = runtime.worker("following the peers", self._pass, self._crashed, self._leave)
         self._context = Context(api, settings, pod, runtime, self._worker.wake)
-        self._saved, self._kept = saved, adopted
+        self._saved, self._running = saved, running
         self._serving: bool | None = None
         self._wanted: Candidate | None = None
         self._joined: Candidate | None = None
         self._membership: Membership | None = None
-        self.view = self._last_seen = View(adopted)  # `view` adds any trouble with the API server
+        self.view = self._last_view = View(running)  # `view` adds any trouble with the API server
         self._last_list: float | None = None
-        self._listed_while_kept: float | None = None
+        self._listed_while_running: float | None = None
         self._failure: Problem | None = None
         self._look_at = self._request_at = 0.0
         self._after_failure = Backoff(runtime.random)
@@ -59,7 +63,7 @@ class ClusterPeers:
         self._worker.wake()
 
     def keep(self, running: Roster | None) -> None:
-        before, self._kept = self._kept, running
+        before, self._running = self._running, running
         if _place(before) != _place(running):
             self._worker.wake()
 
@@ -73,12 +77,12 @@ class ClusterPeers:
 
     def _pass(self) -> float:
         """Update the view, make at most one step's request, and return how long to rest."""
-        now, kept, wanted = self._runtime.now(), self._kept, self._wanted
+        now, running, wanted = self._runtime.now(), self._running, self._wanted
         if now < self._look_at:
             return self._look_at - now
-        if kept and wanted and kept.clique != wanted.clique:
+        if running and wanted and running.clique != wanted.clique:
             wanted = self._joined  # the move waits until IMEX has been stopped
-        step = self._look(kept, wanted)
+        step = self._look(running, wanted)
         if roster := step.view.roster:
             self._look_at = now + _REST_PER_MEMBER * (len(roster.peers) - USUAL_SLOTS)
         rest = math.inf if step.look_again_in is None else step.look_again_in
@@ -100,25 +104,28 @@ class ClusterPeers:
         self._after_failure.reset()
         return 0 if had_failed else rest
 
-    def _look(self, kept: Roster | None, wanted: Candidate | None) -> Step:
-        held = self._slot_to_defend(kept, wanted)
+    def _look(self, running: Roster | None, wanted: Candidate | None) -> Step:
+        held = self._slot_to_defend(running, wanted)
         membership = self._membership if wanted == self._joined else None
         mirrors = membership.mirrors if membership else ()
         outage = next((mirror.problem for mirror in mirrors if mirror.problem), None)
         trouble = outage or self._failure
         if membership and not outage and all(mirror.listed for mirror in mirrors):
-            step = membership.step(held, kept or held, serving=self._serving)
-            if not kept and _has_lost_slot(step.view):
+            step = membership.step(held, running, serving=self._serving)
+            if not running and _has_lost_slot(step.view):
                 step = membership.step(None, None, serving=self._serving)
             last_list = max(mirror.listed_at for mirror in mirrors)
-            if kept and last_list != self._last_list:
-                self._listed_while_kept = last_list
+            if running and last_list != self._last_list:
+                self._listed_while_running = last_list
             self._last_list = last_list
-        elif held and held == self._last_seen.roster:
-            step = Step(self._last_seen._replace(rival=None, outvoted=None))  # may be outdated
+        elif held and held == self._last_view.roster:
+            step = Step(self._last_view._replace(rival=None, outvoted=None))  # may be outdated
         else:
             step = Step(View(held or (self._saved_roster(wanted) if trouble else None)))
-        view = self._last_seen = step.view._replace(listed_at=self._listed_while_kept)
+        view = self._last_view = step.view._replace(listed_at=self._listed_while_running)
+        if running and held and view.roster is held and held.nodes != running.nodes:
+            # The members could not be read, so a change that is pending may have been undone.
+            view = view._replace(roster=running)
         if trouble and view.roster:
             view = view._replace(warnings=(trouble, *view.warnings))
         elif trouble:
@@ -126,17 +133,17 @@ class ClusterPeers:
         self._show(view)
         return step
 
-    def _slot_to_defend(self, kept: Roster | None, wanted: Candidate | None) -> Roster | None:
+    def _slot_to_defend(self, running: Roster | None, wanted: Candidate | None) -> Roster | None:
         """The last roster, which has the latest peers, as long as its slot is still ours."""
-        last = self._last_seen.roster
+        last = self._last_view.roster
         if not last:
-            return kept
-        if not kept:
+            return running
+        if not running:
             has_moved = wanted and wanted.clique != last.clique
-            return None if has_moved or _has_lost_slot(self._last_seen) else last
+            return None if has_moved or _has_lost_slot(self._last_view) else last
         # Among addresses IMEX finds its line by its own, so the slot can change while it runs.
-        may_differ = last.addressing == kept.addressing == IPS and last.clique == kept.clique
-        return last if may_differ or _place(last) == _place(kept) else kept
+        may_differ = last.addressing == running.addressing == IPS and last.clique == running.clique
+        return last if may_differ or _place(last) == _place(running) else running
 
     def _saved_roster(self, wanted: Candidate | None) -> Roster | None:
         """Lets a container that restarts during an outage start IMEX as its pod last had it."""
@@ -189,7 +196,8 @@ class ClusterPeers:
 
     def _crashed(self, problem: Problem) -> None:
         wait = self.view.wait if self.view.stale else problem
-        self._show(self.view._replace(wait=wait, warnings=(problem,)))
+        roster = self._running or self.view.roster
+        self._show(self.view._replace(roster=roster, wait=wait, warnings=(problem,)))
 
     def _leave(self) -> None:
         with contextlib.suppress(ImexdError):
@@ -198,6 +206,7 @@ class ClusterPeers:
 
 
 def _place(roster: Roster | None) -> object:
+    """What this node defends. Unlike IMEX, a rival also cares how old the claim is."""
     return roster and (roster.clique, roster.nodes, roster.me.slot, roster.since)
 
 

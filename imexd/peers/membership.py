@@ -33,7 +33,7 @@ class Membership(Protocol):
     def step(self, held: Roster | None, running: Roster | None, *, serving: bool | None) -> Step:
         """Defend the slot of `held`, or seek one if there is none. This makes no request itself.
 
-        `running` has the nodes file that IMEX uses, which may be older than that of `held`.
+        `running` is what IMEX runs with, if it does. Its nodes file may be older than `held`'s.
         While `serving` is None, what peers see of this node's IMEX must stay as it is.
         """
 

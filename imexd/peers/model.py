@@ -88,7 +88,7 @@ class View(NamedTuple):
     stale: bool = False  # IMEX may run on, but must not start with this roster; `wait` says why
     absent: tuple[Member, ...] = ()  # nodes that a slot is kept for, and that have no pod here
     rival: Rival | None = None
-    outvoted: Problem | None = None  # most members have other terms, and our IMEX has never served
+    outvoted: Problem | None = None  # most members have another layout; our IMEX has never served
     listed_at: float | None = None  # when the members were last listed anew, on Runtime.now()
 
 

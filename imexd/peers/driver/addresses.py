@@ -9,7 +9,7 @@ _MOST_TO_REORDER = 72  # the search grows with the cube
 
 
 def lines(
-    resource: Json, rows: Rows, running: Roster | None, own: str, digests: list[str]
+    resource: Json, rows: Rows, current: Roster | None, own: str, digests: list[str]
 ) -> Lines:
     """Nothing starts or changes unless the rows of all cliques number exactly `numNodes`.
 
@@ -18,13 +18,13 @@ def lines(
     found = rows.addresses
     there, wanted = len(field(resource, "status.nodes", [])), field(resource, "spec.numNodes", 0)
     if there != wanted or own not in found or not all(found) or len(set(found)) < len(found):
-        return Lines(running.nodes if running else (), _incomplete(there, wanted))
-    if not running or set(found) != set(running.nodes):
-        return Lines(_as_most_run(found, digests))
-    digests = [*digests, running.digest]
+        return Lines(current.nodes if current else (), _incomplete(there, wanted))
+    if not current or set(found) != set(current.nodes):
+        return Lines(_majority_order(found, digests))
+    digests = [*digests, current.digest]
     # On a tie the rows decide, or neither side would move.
     nodes = max(
-        found, _as_most_run(running.nodes, digests), key=lambda o: digests.count(digest_of(o))
+        found, _majority_order(current.nodes, digests), key=lambda o: digests.count(digest_of(o))
     )
     if nodes == found:
         return Lines(nodes)
@@ -34,7 +34,7 @@ def lines(
     return Lines(nodes, Problem("rows-reordered", cause, fix), reorder_rows=most)
 
 
-def _as_most_run(nodes: tuple[str, ...], digests: list[str]) -> tuple[str, ...]:
+def _majority_order(nodes: tuple[str, ...], digests: list[str]) -> tuple[str, ...]:
     """The order that most members run, with one address moved: a pruned row comes back last."""
     if set(digests) <= {digest_of(nodes)} or len(nodes) > _MOST_TO_REORDER:
         return nodes

@@ -74,8 +74,8 @@ class RowMembership:
         seen = rows.read(listed, clique, self._settings.slots, self._node, table.key)
         row_address = field(table.row_of(resource, self._node), "ipAddress", "")
         barred = self._pods.why_row_is_not_ours(row_address, joining=not held and bool(clique))
-        if held and running:
-            step = self._stay(resource, seen, held, running, barred, serving)
+        if held:
+            step = self._stay(resource, seen, held, running or held, barred, serving)
         elif barred:
             return Step(View(wait=barred), self._pods.repair(None))
         elif self._runtime.now() >= self._pods.listed_at + LIST_EVERY:
@@ -134,11 +134,12 @@ class RowMembership:
         resource: Json,
         seen: Rows,
         held: Roster,
-        running: Roster,
+        current: Roster,
         barred: Problem | None,
         serving: bool | None,
     ) -> Step:
-        index, lines = self._index(seen, held), self._lines(resource, seen, running)
+        """`current` has the nodes file to keep if possible."""
+        index, lines = self._index(seen, held), self._lines(resource, seen, current)
         rival = contest = None
         if held.addressing == NAMES and (node := seen.rival(index, self._node)) is not None:
             rival = self._pods.rival(node, held)
@@ -161,7 +162,7 @@ class RowMembership:
             dropped = Problem("pod-dropped", cause, barred.fix, blocks=True)
             return Step(view._replace(wait=barred, warnings=(dropped, *warnings[1:]), stale=True))
         if not barred:
-            if write := self._row_write(resource, index, status, lines.form_to_record, running):
+            if write := self._row_write(resource, index, status, lines.form_to_record, current):
                 is_intact = row_is_ours and self._node in seen.nodes_at.get(index, ())
                 return Step(view if is_intact else View(held, warnings=(_ROW_WRONG,)), write)
             if lines.reorder_rows and self._runtime.now() >= self._optional_write_at:
@@ -180,10 +181,10 @@ class RowMembership:
         free = rows.choose_index(seen, self._node, self._settings.slots, None)
         return index if free is None else free
 
-    def _lines(self, resource: Json, seen: Rows, running: Roster | None) -> Lines:
+    def _lines(self, resource: Json, seen: Rows, current: Roster | None) -> Lines:
         if self._addressing == IPS:
-            return addresses.lines(resource, seen, running, self._address, self._pods.digests)
-        return self._names.lines(annotation(resource, FORM_ANNOTATION), running, self._pods.digests)
+            return addresses.lines(resource, seen, current, self._address, self._pods.digests)
+        return self._names.lines(annotation(resource, FORM_ANNOTATION), current, self._pods.digests)
 
     def _roster(self, seen: Rows, index: int, nodes: tuple[str, ...], since: float) -> Roster:
         me = Member(index, self._node, self._address)

@@ -51,15 +51,15 @@ class SlotNames:
         first_lines = [_left_behind(settings), earlier.nodes[0] if earlier else ""]
         self._hints = [form_of(line, domain) for line in first_lines]
 
-    def lines(self, recorded: str, running: Roster | None, digests: list[str]) -> Lines:
+    def lines(self, recorded: str, current: Roster | None, digests: list[str]) -> Lines:
         """`recorded` is the form's annotation, and `digests` are of the other members' files."""
-        if running:
-            form = form_of(running.nodes[0], self._domain)
+        if current:
+            form = form_of(current.nodes[0], self._domain)
         elif (form := self._settings.slot_names) == "auto":
             # The form that most members run, else the first of these.
             forms = [each for each in (recorded, *self._hints, *_KNOWN) if each and is_form(each)]
             form = max(forms, key=lambda each: digests.count(digest_of(self._names(each))))
-        nodes = running.nodes if running else self._names(form or PLAIN)
+        nodes = current.nodes if current else self._names(form or PLAIN)
         if not recorded:
             # imexd 0.1 restarts IMEX to follow the record, so record only what all members run.
             agreed = form and set(digests) <= {digest_of(self._names(form))}

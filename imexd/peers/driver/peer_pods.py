@@ -67,7 +67,7 @@ class PeerPods:
                 # A new pod can write its row before the kubelet has published its address.
                 pod.address == row_address or not (pod.address or joining)
             )
-            if _is_live(pod) and (has_row or (joining and _is_ready(resource))):
+            if _is_live(pod) and (has_row or (joining and pod.ready)):
                 cause = f"pod {pod.name} also runs on this node, and has its place in the clique"
                 return Problem("pod-overlap", cause, "delete the pod that runs no job's IMEX")
         return None
@@ -111,10 +111,3 @@ class PeerPods:
 
 def _is_live(pod: Pod) -> bool:
     return not pod.finished and pod.deadline is None
-
-
-def _is_ready(pod: Json) -> bool:
-    return any(
-        (field(condition, "type", ""), field(condition, "status", "")) == ("Ready", "True")
-        for condition in field(pod, "status.conditions", [])
-    )

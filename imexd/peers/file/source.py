@@ -29,13 +29,13 @@ class FilePeers:
         settings: Settings,
         path: Path,
         runtime: Runtime,
-        adopted: Roster | None,
+        running: Roster | None,
         changed: Callable[[View], None],
     ) -> None:
-        self.view, self._runtime = View(adopted), runtime
+        self.view, self._runtime = View(running), runtime
         self._settings, self._path, self._changed = settings, path, changed
         self._worker = runtime.worker("reading the nodes file", self._poll, self._refuse)
-        self._kept = adopted
+        self._running = running
         self._clique = ""
         self._last_seen = ""  # the file's signature at the last poll
         self._retry_at: float | None = None
@@ -48,7 +48,7 @@ class FilePeers:
         """Without a fabric the file is never read."""
 
     def keep(self, running: Roster | None) -> None:
-        self._kept = running
+        self._running = running
 
     def set_serving(self, serving: bool) -> None:
         """There is nobody to tell."""
@@ -73,7 +73,7 @@ class FilePeers:
         except ImexdError as error:
             self._refuse(error.problem)
             return
-        held = self._kept or self.view.roster
+        held = self._running or self.view.roster
         unchanged = held and (held.clique, held.nodes) == (roster.clique, roster.nodes)
         if held and unchanged and nodes_file.can_bind(held.me.address):
             roster = held  # a name that resolves otherwise now has not moved a running IMEX
@@ -83,7 +83,7 @@ class FilePeers:
 
     def _refuse(self, problem: Problem) -> None:
         """A running IMEX keeps its nodes. After a withdrawal, a new one waits for a good file."""
-        roster = self._kept or self.view.roster
+        roster = self._running or self.view.roster
         if roster and roster.clique != self._clique:
             roster = None
         stale = bool(roster) and (problem.code == nodes_file.WITHDRAWN or self.view.stale)

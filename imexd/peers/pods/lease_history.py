@@ -1,4 +1,4 @@
-"""Who has owned each slot's Lease, and whether that owner has shown that it is alive.
+"""Who has owned each slot's Lease, and whether that owner can be believed.
 
 An edit or a restored backup can give a Lease to a node that is long gone. So a Lease is `proven`
 only by what happens next. For our own slot: we took the Lease back, and its owner took it again.

@@ -72,8 +72,8 @@ class PodMembership:
 
     def _read_lease(self, resource: Json) -> Lease:
         lease = objects.parse_lease(resource, self._labels)
-        is_a_slots = field(resource, "metadata.name", "") == slot_name(self._prefix, lease.slot)
-        return lease if is_a_slots else lease._replace(slot=-1)
+        is_slot_lease = field(resource, "metadata.name", "") == slot_name(self._prefix, lease.slot)
+        return lease if is_slot_lease else lease._replace(slot=-1)
 
     def _while_unwatched(self, dropped: View, held: Roster | None) -> Step:
         """Our pod was deleted, or has lost its labels. Writing them again shows which."""

@@ -19,7 +19,7 @@ LEASE_ANNOTATION = "imexd/lease"
 _REFUSALS = ("no-free-slot", "terms-differ", "names-unsupported")
 
 
-class Terms(NamedTuple):
+class Layout(NamedTuple):
     """What all members must share, or their nodes files would differ."""
 
     slots: int
@@ -36,11 +36,11 @@ class Claim(NamedTuple):
     since: float
 
     @property
-    def terms(self) -> Terms:
-        return Terms(self.slots, self.addressing)
+    def layout(self) -> Layout:
+        return Layout(self.slots, self.addressing)
 
     def annotation(self, clique: str, **more: object) -> str:
-        fields = {"clique": clique, "slot": self.slot, **self.terms._asdict()}
+        fields = {"clique": clique, "slot": self.slot, **self.layout._asdict()}
         return compact({"v": FORMAT, **fields, "since_ms": round(self.since * 1000), **more})
 
 
@@ -53,7 +53,7 @@ class Pod(NamedTuple):
     claim: Claim | None = None
     deadline: float | None = None  # set once it is being deleted
     finished: bool = False
-    lost: bool = False  # it says that IMEX serves, but Kubernetes has marked it unready
+    ready: bool | None = None  # its Ready condition, if it has one
     defect: str = ""  # why it cannot be a member
     serving: bool | None = None
     version: str = ""
@@ -65,6 +65,11 @@ class Pod(NamedTuple):
 
     def ended(self, now: float) -> bool:
         return self.finished or (self.deadline is not None and self.deadline <= now)
+
+    @property
+    def serving_but_unready(self) -> bool:
+        """As when its node has died: its last report stays, and Kubernetes marks it unready."""
+        return bool(self.serving) and self.ready is False
 
     @property
     def recency(self) -> tuple[float, bool, str]:
@@ -86,7 +91,7 @@ class Lease(NamedTuple):
     acquired: float = 0
     version: str = ""  # empty for one that was deleted and is only remembered
     damaged: bool = False  # its annotation is unreadable, or its labels hide it from the watch
-    proven: bool = False  # its owner has shown that it is alive; see lease_history.py
+    proven: bool = False  # retaken from us; for a peer's slot, unchallenged for a while
 
 
 def timestamp(text: str) -> float | None:
@@ -125,10 +130,8 @@ def parse_pod(pod: Json) -> Pod:
     elif refuses:
         defect = f"it says: {one_line(field(report, 'reason.cause', ''), 200)}"
     serving = field(report, "daemon", "") == "READY" if report else None
-    unready = any(
-        field(condition, "type", "") == "Ready" and field(condition, "status", "") != "True"
-        for condition in field(pod, "status.conditions", [])
-    )
+    conditions = field(pod, "status.conditions", [])
+    ready = next((each for each in conditions if field(each, "type", "") == "Ready"), None)
     return Pod(
         one_line(field(pod, "metadata.name", "")),
         one_line(field(pod, "metadata.uid", "")),
@@ -138,7 +141,7 @@ def parse_pod(pod: Json) -> Pod:
         claim,
         timestamp(field(pod, "metadata.deletionTimestamp", "")),
         field(pod, "status.phase", "") in ("Failed", "Succeeded"),
-        unready and bool(serving),
+        field(ready, "status", "") == "True" if ready else None,
         defect,
         serving,
         one_line(field(report, "version", ""), 40),

@@ -9,7 +9,7 @@ from imexd.common.settings import Settings
 from imexd.common.text import listed
 from imexd.peers.model import IPS, NAMES, Candidate, Member, Roster, View, names_unsupported
 from imexd.peers.pods.claims import Claims
-from imexd.peers.pods.objects import Claim, Lease, Pod, Terms, slot_name
+from imexd.peers.pods.objects import Claim, Layout, Lease, Pod, slot_name
 
 _CLAIMING = Problem("joining", "claiming a slot")
 _SUPERSEDED = Problem(
@@ -37,7 +37,7 @@ def while_leaving(
     wait = _DROPPED if ended else _SUPERSEDED
     if not held:
         return View(wait=wait)
-    me, claims = held.me, Claims(others, leases, held, _claim_for(held, slots).terms)
+    me, claims = held.me, Claims(others, leases, held, _claim_for(held, slots).layout)
     peers = (m for m in claims.members(me.address) if m.slot != me.slot and m.address != me.address)
     return View(dataclasses.replace(held, peers=tuple(peers)), wait, (wait,), stale=True)
 
@@ -52,7 +52,7 @@ class Planner:
     leases: Mapping[int, Lease]
     running: Roster | None
     earlier_slots: list[int]  # that this node's pods have claimed
-    has_served: bool  # then this node keeps its terms, even against a majority
+    has_served: bool  # then this node keeps its layout, even against a majority
     now: float
 
     def plan(self, held: Roster | None) -> Plan:
@@ -61,44 +61,42 @@ class Planner:
         if not claim:
             return self._seek()
         everyone = [*self.others, self.mine._replace(claim=claim)]
-        claims = Claims(everyone, self.leases, held, claim.terms if held else None)
+        claims = Claims(everyone, self.leases, held, claim.layout if held else None)
         if self.mine.node not in claims.slot_of:
             return self._seek()
-        view = self._view(claim, claims, held)
+        view = self._view(claim, claims, held)._replace(rival=claims.rival)
         if (
             held
             and not self.has_served
-            and (most := Claims(everyone, self.leases).terms) != claim.terms
+            and (most := Claims(everyone, self.leases).layout) != claim.layout
         ):
-            cause = f"most of the clique has {most}, and this node started with {claim.terms}"
+            cause = f"most of the clique has {most}, and this node started with {claim.layout}"
             view = view._replace(outvoted=Problem("terms-differ", cause))
-        if claim.addressing == NAMES:
-            view = view._replace(rival=claims.rival)
         if not (held and claims.rival and claims.rival.outranks(held)):
             return Plan(view, self._repair(claim, claims))
         # With addresses a slot only orders the file, so the loser moves while its IMEX runs.
         if claim.addressing == IPS and (slot := self._choose_slot(claims)) is not None:
             me = held.me._replace(slot=slot)
             return self.plan(dataclasses.replace(held, me=me, since=self._new_since()))
-        return Plan(view)  # stop fighting over the Lease, and wait for IMEX to be stopped
+        return Plan(view)  # stop fighting over the Lease: the supervisor will stop IMEX
 
     def _claim_on_pod(self) -> Claim | None:
         """What an earlier container of this pod claimed, unless it has been edited since."""
-        if not (claim := self.mine.claim) or self._cannot_run(claim.terms):
+        if not (claim := self.mine.claim) or self._cannot_run(claim.layout):
             return None
         lease = self.leases.get(claim.slot)
         return None if lease and lease.owner not in ("", self.mine.node) else claim
 
-    def _cannot_run(self, terms: Terms) -> Problem | None:
-        own = Terms(self.settings.slots, self.settings.addressing)
-        if terms.slots != own.slots or own.addressing not in ("auto", terms.addressing):
+    def _cannot_run(self, layout: Layout) -> Problem | None:
+        own = Layout(self.settings.slots, self.settings.addressing)
+        if layout.slots != own.slots or own.addressing not in ("auto", layout.addressing):
             return Problem(
                 "terms-differ",
-                f"the clique has {terms}, and this node is set to {own}",
+                f"the clique has {layout}, and this node is set to {own}",
                 "give it the same MAX_NODES_PER_IMEX_DOMAIN and IMEXD_ADDRESSING, "
                 "or drain the rack and replace all of its pods",
             )
-        if terms.addressing == NAMES and self.candidate.names_work is False:
+        if layout.addressing == NAMES and self.candidate.names_work is False:
             return names_unsupported("the clique is addressed by names")
         return None
 
@@ -106,18 +104,18 @@ class Planner:
         claims, addressing = Claims(self.others, self.leases), self.settings.addressing
         if addressing == "auto":
             addressing = NAMES if self.candidate.names_work else IPS
-        terms = claims.terms or Terms(self.settings.slots, addressing)
-        problem, slot = self._cannot_run(terms), self._choose_slot(claims)
+        layout = claims.layout or Layout(self.settings.slots, addressing)
+        problem, slot = self._cannot_run(layout), self._choose_slot(claims)
         view = View(wait=problem or (self._no_free_slot(claims) if slot is None else _CLAIMING))
         if self.mine.claim:  # it has lost, and must not stand while we look for another slot
             return Plan(view, "remove the claim")
         if problem or slot is None:
             return Plan(view)
-        claim = Claim(slot, *terms, self._new_since())
+        claim = Claim(slot, *layout, self._new_since())
         # If the Lease is ours already, the claim goes first, as peers are waiting for it. Not with
         # addresses: should this pod end in between, its line would go back to the Lease's old one.
         lease = self.leases.get(slot)
-        if lease and lease.owner == self.mine.node and lease.version and terms.addressing == NAMES:
+        if lease and lease.owner == self.mine.node and lease.version and layout.addressing == NAMES:
             return Plan(view, claim)
         return Plan(view, self._own_lease(slot) or claim)
 
@@ -153,7 +151,11 @@ class Planner:
         pods = {n: by_node[at.owner] for n, at in self.leases.items() if at.owner in by_node}
         pods |= claims.pod_in
         suspects = (
-            [slot for slot, pod in pods.items() if pod.deadline is not None or pod.lost]
+            [
+                slot
+                for slot, pod in pods.items()
+                if pod.deadline is not None or pod.serving_but_unready
+            ]
             or [slot for slot in pods if slot == self.candidate.tray]
             or list(pods)
         )
@@ -199,8 +201,9 @@ class Planner:
             why = claims.left_out.get(node, "its status does not show its address yet")
             wait = Problem("no-address", f"this pod is left out: {why}", "check its status.podIP")
             return View(held, wait, (*warnings, wait) if held else warnings)
-        if self.running and (claim.addressing == NAMES or _still_fits(self.running, members)):
-            nodes = self.running.nodes
+        current = self.running or held
+        if current and (claim.addressing == NAMES or _still_fits(current, members)):
+            nodes = current.nodes
         elif claim.addressing == NAMES:
             nodes = tuple(slot_name(self.prefix, slot) for slot in range(self.settings.slots))
         else:

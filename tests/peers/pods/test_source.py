@@ -356,6 +356,36 @@ def test_a_change_of_addresses_that_is_undone_while_a_job_runs_needs_no_restart(
     assert node.roster.nodes == launched.nodes
 
 
+def test_a_pending_change_of_addresses_is_called_off_while_the_members_cannot_be_read():
+    rack = Rack("ips")
+    (node,) = rack.form("a")
+    launched, node.busy = node.roster, True
+    rack.add_pod("new", "10.0.0.7")
+    rack.claim("new", slot=5)
+    for status, extra in ((None, ("10.0.0.7",)), (503, ()), (None, ("10.0.0.7",))):
+        rack.api.fault = lambda *_, status=status: status
+        rack.api.cut()
+        rack.run(60)
+        assert node.roster.nodes == launched.nodes + extra
+
+
+def test_with_addresses_and_no_slot_left_the_later_one_is_stopped_and_says_why():
+    rack = Rack("ips")
+    first = Node(rack, "a", 0, "10.0.0.1", slots=1)
+    rack.run(5)
+    asleep = rack.runtime.workers[:]
+    for worker in asleep:
+        worker.blocked = True
+    rack.claim("a", None)
+    rack.api.delete("leases", rack.lease(0))
+    later = Node(rack, "later", 0, "10.0.0.9", slots=1)
+    rack.run(5)
+    for worker in asleep:
+        worker.blocked = False
+    rack.run(300)
+    assert (first.stops, later.stops, later.views[-1].wait.code) == (0, 1, "no-free-slot")
+
+
 def test_a_node_leaves_its_clique_only_once_its_imex_is_stopped(rack):
     node, peer = rack.form(*"ab")
     node.source.join(Candidate("other", 0, True))

@@ -55,7 +55,7 @@ class Defaults:
 
     def misread(self) -> list[Problem]:
         """The settings that the unit does not get as they were meant."""
-        wrong = self.stray_lines(r"\bIMEXD_[A-Z_]+[=:\s]", self.values) + [
+        wrong = self.stray_lines(r"\bIMEXD_\w+[=:\s]", self.values) + [
             name
             for name, value in self.values.items()
             if is_setting(name) and value.strip() != self._for_systemd.get(name, "").strip()

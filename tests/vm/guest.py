@@ -23,7 +23,7 @@ _CORES = str(min(4, len(os.sched_getaffinity(0)) // 2) or 1)
 
 
 def eventually(condition):
-    value = wait_for(condition, PATIENCE, poll=1)
+    value = wait_for(condition, PATIENCE, poll=5)  # each look costs a guest up to a second
     assert value, f"waited in vain for: {inspect.getsource(condition).strip()}"
     return value
 

@@ -45,15 +45,18 @@ def _supervise(settings: Settings, link: HolderLink, environ: Mapping[str, str])
         if not link.greeting["pid"]:
             raise
         config = None  # the IMEX that runs does not need it, and the status will say so
-    early_smi = None
-    if settings.clique is None:
+    calls: dict[str, tuple[str, ...]] = {tools.SMI: tools.SMI_QUERY, tools.IMEX: ("--version",)}
+    if settings.clique is not None:
+        del calls[tools.SMI]
+    early = {}
+    for tool, arguments in calls.items():
         with contextlib.suppress(ImexdError, OSError):  # the first reading reports the same
-            early_smi = Child(tools.command(settings, tools.SMI, *tools.SMI_QUERY))
+            early[tool] = Child(tools.command(settings, tool, *arguments))
     with logs.configured(settings, imexd_settings.misspelt(environ)):
         from imexd.policy.decide import Action
         from imexd.supervisor import main
 
-        decision = main.run(settings, config, link, early_smi)
+        decision = main.run(settings, config, link, early)
     if decision and decision.action is Action.AWAIT_NEW_HOLDER and settings.holder:
         # Start over in place, since the kubelet would wait longer and longer to restart us.
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -39,8 +39,9 @@ async def run_smi(children: Children, settings: Settings, started: Child | None 
     return judge_call(result.status, result.output)
 
 
-async def read_version(children: Children, settings: Settings) -> str:
-    result = await children.run(command(settings, IMEX, "--version"), within=10)
+async def read_version(children: Children, settings: Settings, started: Child | None = None) -> str:
+    child = started or children.spawn(command(settings, IMEX, "--version"))
+    result = await children.collect(child, within=10)
     return version.stated_in(decode(result.output))
 
 

@@ -79,7 +79,7 @@ async def observe(settings: Settings, stock: StockConfig, link: HolderLink) -> O
     wakeup = realtime.Wakeup()
     observer = Observer(settings, stock, World(Runtime(), link, wakeup.set))
     observer.hear(link.greeting)
-    turns = partial(realtime.take_turns, observer, wakeup, observer.inspect, None, dict)
+    turns = partial(realtime.take_turns, observer, wakeup, observer.inspect, {}, dict)
     await realtime.serve(observer, link, observer.hear, turns)
     return observer
 
@@ -102,5 +102,5 @@ async def observe_once(settings: Settings, stock: StockConfig) -> Observer:
             scope.cancel()
 
     with anyio.CancelScope() as scope:
-        await realtime.take_turns(observer, wakeup, observer.inspect, None, dict, end_if_settled)
+        await realtime.take_turns(observer, wakeup, observer.inspect, {}, dict, end_if_settled)
     return observer

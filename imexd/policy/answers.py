@@ -31,7 +31,7 @@ class SilenceCheck(NamedTuple):
     after: Inspection
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Silence:
     """An unbroken time in which IMEX has not answered, and nothing else was to blame."""
 
@@ -41,8 +41,10 @@ class Silence:
     blamed_at: float = -math.inf  # when a check last showed that the fault is IMEX's own
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Answers:
+    """Of one life of IMEX."""
+
     latest: Seen[str] | None = None  # the state that IMEX gave; None once a query has failed
     last_state: str = ""  # the same, but kept while only ctl is at fault, and across supervisors
     state_since: float = 0

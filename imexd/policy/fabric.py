@@ -18,8 +18,10 @@ class Streak(NamedTuple):
     readings: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Fabric:
+    """Which clique the node is in, and what nvidia-smi last said."""
+
     clique: str | None = None  # the one to run IMEX in
     last_clique: str | None = None  # the same, but also remembered across a container restart
     tray: int | None = None

@@ -13,8 +13,10 @@ SAME_WITHIN = 120
 _LONGEST_CAUSE = 300
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Incidents:
+    """The latest ones, the oldest first, and how many of each code there have ever been."""
+
     # Replaced on each change, never edited, since statuses that were built earlier share them.
     entries: list[Incident] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)

@@ -18,8 +18,10 @@ _NOT_BROKEN = Link.CONNECTED, Link.UNKNOWN
 _Since = dict[tuple[int, str], float]  # a peer's slot and address -> when its condition began
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LinkHealth:
+    """The latest reading, and for how long each link has been broken."""
+
     latest: Seen[LinkReadings] | None = None  # None after a reading that failed
     failure: Problem | None = None
     asked_at: float = -math.inf  # when the last reading began, whether it worked or not

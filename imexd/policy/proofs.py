@@ -6,7 +6,7 @@ A reading that is missing, failed or too old builds none.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, dataclass_transform
 
 from imexd.common.problem import Problem
 from imexd.nvidia.imex.ctl import WAITING_FOR_RECOVERY
@@ -23,9 +23,14 @@ DISTRUST_AFTER_RELIST = {"pods": 30, "clique": 120}
 _JOBS_MAX_AGE = 30  # nvidia-smi can take 24 s
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True)
 class Proof(ABC):
+    """Each subclass is a frozen dataclass of the facts that justify the stop."""
+
     cause: ClassVar[Cause]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, repr=False)
 
     @property
     @abstractmethod
@@ -37,8 +42,9 @@ class Stop(NamedTuple):
     at: float  # from when it is due
 
 
-@dataclass(frozen=True)
 class CliqueMoved(Proof):
+    """Every reading for a whole interval has shown the GPUs in another clique."""
+
     cause = Cause.CLIQUE
     old: str
     new: str
@@ -56,8 +62,9 @@ def _clique_moved(state: State, run: Run) -> Stop | None:
     return None
 
 
-@dataclass(frozen=True)
 class SlotTaken(Proof):
+    """Another node runs in our slot, has done so for longer, and has shown that it is alive."""
+
     cause = Cause.SLOT
     slot: int
     rival: Rival
@@ -74,7 +81,6 @@ def _slot_taken(state: State, run: Run) -> Stop | None:
     return None
 
 
-@dataclass(frozen=True)
 class Outvoted(Proof):
     """Nodes that start together can set out with different slot counts or addressing."""
 
@@ -93,8 +99,9 @@ def _outvoted(state: State, run: Run) -> Stop | None:
     return None
 
 
-@dataclass(frozen=True)
 class AddressChanged(Proof):
+    """IMEX listens on an address that this node no longer has."""
+
     cause = Cause.SLOT
     old: str
     new: str
@@ -113,8 +120,9 @@ def _address_changed(state: State, run: Run) -> Stop | None:
     return Stop(AddressChanged(own.me.address, wanted.me.address), state.now)
 
 
-@dataclass(frozen=True)
 class NodesChanged(Proof):
+    """IMEX reads its nodes file only at its start, and the clique now needs another."""
+
     cause = Cause.NODES
     nodes: tuple[str, ...]
 
@@ -133,8 +141,9 @@ def _nodes_changed(state: State, run: Run) -> Stop | None:
     return Stop(NodesChanged(wanted.nodes), at)
 
 
-@dataclass(frozen=True)
 class Hung(Proof):
+    """IMEX does not answer, although ctl works and IMEX is not short of CPU."""
+
     cause = Cause.HANG
     silent_for: float
 
@@ -154,8 +163,9 @@ def _hung(state: State, run: Run) -> Stop | None:
     return Stop(Hung(timeout), state.now)
 
 
-@dataclass(frozen=True)
 class RecoveryTimedOut(Proof):
+    """After a crash, IMEX waits for the nodes that had its memory, and they may never return."""
+
     cause = Cause.RECOVERY
     waited: float
 

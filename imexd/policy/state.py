@@ -72,7 +72,7 @@ class Preparation(NamedTuple):
     environment: dict[str, str]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Run:
     """One life of IMEX."""
 
@@ -115,20 +115,23 @@ class Run:
         return LINK_INTERVAL * self.link_pause + links.TIMEOUT + LEEWAY
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class State:
+    """Times are seconds on the monotonic clock, unless they say otherwise."""
+
     settings: Settings
-    now: float = 0  # on the monotonic clock
+    now: float = 0
     wall: float = 0  # the same moment on the wall clock
     began_at: float = 0  # of the first supervisor under this holder
     observing: bool = False  # `imexd observe`: something else starts and stops IMEX
     taken_over_at: float = -math.inf  # when this one took over from an earlier one
 
-    due: dict[Question, float] = field(default_factory=lambda: {Question.FABRIC: 0.0})
+    due: dict[Question, float] = field(default_factory=lambda: dict.fromkeys(ABOUT_THE_NODE, 0.0))
     calls: dict[Question, Call] = field(default_factory=dict)  # those under way
 
     fabric: Fabric = field(default_factory=Fabric)
     version: str = ""  # of the installed IMEX
+    version_read_at: float = -math.inf
     candidate: Candidate | None = None  # how this node applies for a slot
     view: View = field(default_factory=View)  # what the peer source last reported
     nodes_changed_at: float = 0

@@ -1,5 +1,6 @@
 """The supervisor on the real clock."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import anyio
@@ -27,10 +28,10 @@ log = structlog.get_logger()
 
 
 def run(
-    settings: Settings, config: Config | None, link: HolderLink, early_smi: Child | None
+    settings: Settings, config: Config | None, link: HolderLink, early: Mapping[str, Child]
 ) -> Decision | None:
     """Supervise until replaced or told to stop. Returns the last decision."""
-    supervisor = anyio.run(_supervise, settings, config, link, early_smi)
+    supervisor = anyio.run(_supervise, settings, config, link, early)
     supervisor.finish()
     if (decision := supervisor.decision) and decision.action is Action.GIVE_UP:
         log.error(decision.reason.cause, code=decision.reason.code, fix=decision.reason.fix)
@@ -38,7 +39,7 @@ def run(
 
 
 async def _supervise(
-    settings: Settings, config: Config | None, link: HolderLink, early_smi: Child | None
+    settings: Settings, config: Config | None, link: HolderLink, early: Mapping[str, Child]
 ) -> Supervisor:
     wakeup, inspector = realtime.Wakeup(), _Inspector(link)
     world = World(Runtime(), link, wakeup.set)
@@ -60,7 +61,7 @@ async def _supervise(
         run = supervisor.state.run  # before IMEX is ready, it has yet to make its socket itself
         return {run.number: partial(keep_socket, run)} if run and run.was_ready else {}
 
-    turns = partial(realtime.take_turns, supervisor, wakeup, inspector.inspect, early_smi, jobs)
+    turns = partial(realtime.take_turns, supervisor, wakeup, inspector.inspect, early, jobs)
     await realtime.serve(supervisor, link, hear, turns)
     return supervisor
 

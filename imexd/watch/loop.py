@@ -144,7 +144,7 @@ class Loop(ABC):
     def _apply(self, event: Event) -> None:
         if event.is_news(self.state):
             self._has_news = True
-            log.debug("event", what=event)
+            log.debug("event", what=type(event).__name__, fields=vars(event))
         event.apply(self.state)
 
     def _ask(self, question: Question) -> Call:

@@ -49,7 +49,7 @@ async def take_turns(
     loop: Loop,
     wakeup: Wakeup,
     inspect: Inspect,
-    early_smi: Child | None,
+    early: Mapping[str, Child],
     jobs: Callable[[], Jobs],
     after_turn: Callable[[], None],
 ) -> None:
@@ -64,9 +64,8 @@ async def take_turns(
             await job()
 
     running: dict[Hashable, anyio.CancelScope] = {}
-    early = filter(None, [early_smi])
-    async with open_children(*early) as children, anyio.create_task_group() as tasks:
-        watchers = Watchers(loop.settings, children, inspect, early_smi)
+    async with open_children(*early.values()) as children, anyio.create_task_group() as tasks:
+        watchers = Watchers(loop.settings, children, inspect, early)
         while (wake_at := loop.turn()) is not None:
             wanted = dict(jobs())
             for question, call in loop.state.calls.items():

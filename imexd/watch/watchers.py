@@ -1,6 +1,6 @@
 """Answer the loop's calls by running NVIDIA's tools. Watchers report what they saw, and no more."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from imexd.nvidia import calls
 from imexd.nvidia.fabric.verdict import Reading, failed
 from imexd.nvidia.imex import ctl, ports
 from imexd.nvidia.imex.ctl import Answer, Outcome
+from imexd.nvidia.tools import IMEX, SMI
 from imexd.policy.answers import Inspection, SilenceCheck
 from imexd.policy.events.base import Event
 from imexd.policy.events.node import FabricRead, VersionRead
@@ -31,22 +32,23 @@ _WITHOUT_HANG_TIMEOUT = 30
 
 class Watchers:
     def __init__(
-        self, settings: Settings, children: Children, inspect: Inspect, early_smi: Child | None
+        self, settings: Settings, children: Children, inspect: Inspect, early: Mapping[str, Child]
     ) -> None:
         self._settings, self._children, self._inspect = settings, children, inspect
-        self._early_smi = early_smi
+        self._early = dict(early)  # by tool: calls that were started before the imports
         self._port_awaited_for: Run | None = None
 
     async def reply(self, call: Call, state: State) -> Event:
         """Whatever goes wrong, there is a reply."""
         tools, question = (self._children, self._settings), call.question
         if question is Question.FABRIC:
-            early, self._early_smi = self._early_smi, None
+            early = self._early.pop(SMI, None)
             return FabricRead(call, await _reading(calls.read_fabric(*tools, early)))
         if question is Question.JOBS:
             return JobsRead(call, (await _reading(calls.run_smi(*tools))).in_use)
         if question is Question.VERSION:
-            return VersionRead(call, await _attempt("running IMEX", calls.read_version(*tools)))
+            version = calls.read_version(*tools, self._early.pop(IMEX, None))
+            return VersionRead(call, await _attempt("running IMEX", version))
         if question is Question.GIVEN_FILE:  # often on a network file system, which can hang
             look = partial(probe.signature, state.given_file)
             return GivenFileSeen(call, await anyio.to_thread.run_sync(look, abandon_on_cancel=True))

@@ -52,9 +52,9 @@ def test_another_clique_is_looked_at_again_soon(interval, rest):
 
 def test_a_node_applies_for_a_slot_once_it_knows_its_clique_and_the_version_of_imex():
     node = new_node()
-    assert node.due(Question.VERSION) == math.inf
+    assert node.due(Question.VERSION) == node.due(Question.FABRIC) == 0
     node.answer(1, Question.FABRIC, replace(given("c"), tray=3, driver="570.1"))
-    assert (node.due(Question.VERSION), node.state.candidate) == (1, None)
+    assert node.state.candidate is None
 
     node.answer(2, Question.VERSION, "580.95.05")
     assert (node.state.version, node.state.candidate) == ("580.95.05", Candidate("c", 3, True))
@@ -69,6 +69,15 @@ def test_a_node_applies_for_a_slot_once_it_knows_its_clique_and_the_version_of_i
     assert node.state.candidate == Candidate("d", None, False)
 
 
+@pytest.mark.parametrize(("fabric_at", "asks_again"), [(30.9, False), (31, True)])
+def test_a_version_from_long_before_the_fabric_is_read_again(fabric_at, asks_again):
+    node = new_node()
+    node.answer(1, Question.VERSION, "580.95.05")
+    node.answer(fabric_at, Question.FABRIC, given("c"))
+    assert node.due(Question.VERSION) == (fabric_at if asks_again else math.inf)
+    assert (node.state.candidate is None) == asks_again
+
+
 def test_the_drivers_version_stands_in_for_one_that_imex_does_not_give():
     node = new_node()
     node.answer(1, Question.VERSION, CRASH)
@@ -79,9 +88,11 @@ def test_the_drivers_version_stands_in_for_one_that_imex_does_not_give():
 
 
 def test_a_missing_imex_is_fatal_only_where_it_cannot_appear():
-    fatal = new_node().answer(1, Question.VERSION, MISSING)
-    assert fatal[:3] == ("stopping", MISSING, Action.GIVE_UP)
-    assert new_node(driver_root="/host").answer(1, Question.VERSION, MISSING).action is None
+    for node, action in (new_node(), Action.GIVE_UP), (new_node(driver_root="/host"), None):
+        assert node.answer(1, Question.VERSION, MISSING).action is None  # it may have no fabric
+        node.answer(2, Question.FABRIC, given("c"))
+        decision = node.answer(2, Question.VERSION, MISSING)
+        assert (decision.action, decision.reason == MISSING) == (action, bool(action))
 
     (started := Node()).end(2)
     assert started.answer(2, Question.VERSION, MISSING).action is Action.PREPARE

@@ -450,7 +450,7 @@ class SupervisorProcess(Process):
         runtime = VirtualRuntime(self, pod.node, pod.rack.chance.random())
         settings, world = settings_of(pod), World(runtime, self._link, self._loop.wake)
         self.core = Supervisor(settings, config, world, machine, self.clock.now, Api(self))
-        self._watchers = watchers.Watchers(settings, Children(pod), self._inspect, None)
+        self._watchers = watchers.Watchers(settings, Children(pod), self._inspect, {})
         for message in self._unread:
             self.core.hear(message)
         if self._link.lost:

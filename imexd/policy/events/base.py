@@ -2,11 +2,22 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import dataclass_transform
 
 from imexd.policy.state import Call, State
 
 
+@dataclass_transform(eq_default=False)
 class Event(ABC):
+    """Each subclass is a dataclass. Only `__init__` is generated, which keeps the import quick."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or dataclass() spends time on making one up
+        dataclass(cls, eq=False, repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
     @abstractmethod
     def apply(self, state: State) -> None: ...
 
@@ -15,7 +26,6 @@ class Event(ABC):
         return True
 
 
-@dataclass(frozen=True)
 class Reply(Event):
     """The end of a call."""
 

@@ -1,7 +1,5 @@
 """Events about time, the GPUs, the peers and the files, and about what has been reported."""
 
-from dataclasses import dataclass
-
 from imexd.common.pacing import doubling
 from imexd.common.problem import Problem
 from imexd.common.records import Json
@@ -14,9 +12,9 @@ from imexd.policy.state import Call, Question, State, same_launch
 
 _LONGEST_FABRIC_RETRY = 10  # a node that still waits for its fabric keeps a whole rack waiting
 _INTERVAL_WHILE_MOVING = 5
+_VERSION_MAX_AGE = 30
 
 
-@dataclass(frozen=True)
 class Woke(Event):
     """A turn of the loop begins."""
 
@@ -43,7 +41,6 @@ class Woke(Event):
         return self.late
 
 
-@dataclass(frozen=True)
 class Asked(Event):
     call: Call
 
@@ -57,7 +54,6 @@ class Asked(Event):
         return False
 
 
-@dataclass(frozen=True)
 class FabricRead(Reply):
     reading: Reading
 
@@ -66,7 +62,11 @@ class FabricRead(Reply):
         before = fabric.clique
         fabric.take(self.reading, state.now, interval=rest, expected=state.settings.expect_fabric)
         if fabric.clique != before:
-            state.ask_by(Question.VERSION, state.now)
+            # The driver and IMEX may have been installed while the node waited for its fabric.
+            if state.version and state.now < state.version_read_at + _VERSION_MAX_AGE:
+                _apply_for_slot(state)
+            elif Question.VERSION not in state.calls:
+                state.ask_by(Question.VERSION, state.now)
         if fabric.streak:
             rest = min(rest / 2, _INTERVAL_WHILE_MOVING)
         elif fabric.bad_readings:
@@ -75,26 +75,29 @@ class FabricRead(Reply):
         state.due[Question.FABRIC] = state.now + rest
 
 
-@dataclass(frozen=True)
 class VersionRead(Reply):
     version: str | Problem
 
     def take(self, state: State) -> None:
-        fabric, found = state.fabric, self.version
+        found = self.version
         if isinstance(found, Problem):
             # A mount cannot appear in a running container, but a driver can under its root.
             may_appear = state.has_started or state.settings.driver_root
-            if found.code == "missing-binary" and not may_appear:
+            if found.code == "missing-binary" and state.fabric.clique and not may_appear:
                 state.fatal = found
                 return
-            found = ""
-        state.version = found or state.version or (state.gpus.driver if state.gpus else "")
-        if fabric.clique and (not state.candidate or state.candidate.clique != fabric.clique):
-            names_work = version.takes_names(state.version)
-            state.candidate = Candidate(fabric.clique, fabric.tray, names_work)
+        elif found:
+            state.version, state.version_read_at = found, state.now
+        _apply_for_slot(state)
 
 
-@dataclass(frozen=True)
+def _apply_for_slot(state: State) -> None:
+    fabric = state.fabric
+    state.version = state.version or (state.gpus.driver if state.gpus else "")
+    if fabric.clique and (not state.candidate or state.candidate.clique != fabric.clique):
+        state.candidate = Candidate(fabric.clique, fabric.tray, version.takes_names(state.version))
+
+
 class ViewChanged(Event):
     view: View
     given_file: str = ""  # the file that the source reads, if it reads one
@@ -125,7 +128,6 @@ class ViewChanged(Event):
             state.ask_by(Question.LINKS, state.now + run.link_pause)
 
 
-@dataclass(frozen=True)
 class ConfigRead(Event):
     given_file: str
 
@@ -133,7 +135,6 @@ class ConfigRead(Event):
         state.configured_nodes_file = self.given_file
 
 
-@dataclass(frozen=True)
 class HistoryRead(Event):
     past: Json
 
@@ -141,7 +142,6 @@ class HistoryRead(Event):
         memory.recall_history(state, self.past)
 
 
-@dataclass(frozen=True)
 class Troubled(Event):
     """All that is wrong with one part of the supervisor just now. Each becomes a warning."""
 
@@ -155,7 +155,6 @@ class Troubled(Event):
         return self.problems != state.troubles.get(self.part, ())
 
 
-@dataclass(frozen=True)
 class FreshReadingsWanted(Event):
     """`imexd wait` has been asking since then."""
 
@@ -168,7 +167,6 @@ class FreshReadingsWanted(Event):
         return False
 
 
-@dataclass(frozen=True)
 class Judged(Event):
     """What the supervisor is about to report."""
 

@@ -1,7 +1,5 @@
 """Events that only `imexd observe` has: something else starts and stops its IMEX."""
 
-from dataclasses import dataclass
-
 from imexd.common.problem import Problem
 from imexd.peers.model import Roster
 from imexd.policy.events.base import Event
@@ -11,7 +9,6 @@ from imexd.policy.state import Launch, State
 _ENDED = Problem("imex-exited", "nvidia-imex has ended", "read its log, and its unit's journal")
 
 
-@dataclass(frozen=True)
 class ImexFound(Event):
     number: int  # the inode of its command socket, which is new in each of its lives
     pid: int | None
@@ -30,7 +27,6 @@ class ImexFound(Event):
         state.why_not_found = None
 
 
-@dataclass(frozen=True)
 class ImexNotFound(Event):
     why: Problem
 
@@ -40,7 +36,6 @@ class ImexNotFound(Event):
         state.why_not_found = self.why
 
 
-@dataclass(frozen=True)
 class WouldRestart(Event):
     """What `imexd run` would have done now."""
 

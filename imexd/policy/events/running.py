@@ -1,7 +1,5 @@
 """Events about an IMEX that runs. Each also sets when to ask again."""
 
-from dataclasses import dataclass
-
 from imexd.common.pacing import doubling
 from imexd.common.problem import Problem
 from imexd.nvidia.imex.ctl import Answer, Outcome
@@ -17,7 +15,6 @@ _QUICKEST_QUERY = 0.02
 _LONGEST_LINK_RETRY = 5
 
 
-@dataclass(frozen=True)
 class StateRead(Reply):
     answer: Answer
 
@@ -31,7 +28,6 @@ class StateRead(Reply):
         return self.answer.state != state.imex_state or bool(state.failure)
 
 
-@dataclass(frozen=True)
 class SilenceChecked(Reply):
     check: SilenceCheck
 
@@ -61,7 +57,6 @@ def _after_answer(state: State, run: Run, asked_at: float, *, was_serving: bool)
     run.was_ready = True
 
 
-@dataclass(frozen=True)
 class LinksRead(Reply):
     readings: LinkReadings | Problem
 
@@ -80,7 +75,6 @@ class LinksRead(Reply):
         state.ask_by(Question.LINKS, max(self.call.at + rest * run.link_pause, state.now + 1))
 
 
-@dataclass(frozen=True)
 class JobsRead(Reply):
     in_use: bool | None  # None: nvidia-smi failed, or does not say
 
@@ -93,7 +87,6 @@ class JobsRead(Reply):
             run.waiting_for_job_since = round(state.wall, 1)
 
 
-@dataclass(frozen=True)
 class FilesChecked(Event):
     hosts: dict[str, str] | None  # what the hosts file holds; None if it could not be written
     tls: tuple[str, ...]  # the signatures of the TLS files
@@ -118,7 +111,6 @@ class Signalled(Event):
         state.ask_by(Question.LINKS, state.now + run.link_pause)
 
 
-@dataclass(frozen=True)
 class ImexLogged(Event):
     """IMEX has printed something. It does so when something happens, which is the time to ask."""
 

@@ -1,7 +1,5 @@
 """Events that begin or end a life of IMEX, and the backoff between lives."""
 
-from dataclasses import dataclass
-
 from imexd.common.pacing import doubling
 from imexd.common.problem import Problem
 from imexd.peers.model import Roster
@@ -16,7 +14,6 @@ FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30
 PORT_RETRY = 0.25
 
 
-@dataclass(frozen=True)
 class Prepared(Reply):
     outcome: Preparation | Problem
 
@@ -46,7 +43,6 @@ class Started(Event):
         run.skips_recovery = skips_recovery
 
 
-@dataclass(frozen=True)
 class Stopping(Event):
     """The stop has been ordered."""
 
@@ -57,7 +53,6 @@ class Stopping(Event):
         state.run.stop_cause, state.run.stop_reason = self.proof.cause, self.proof.reason
 
 
-@dataclass(frozen=True)
 class HolderSaid(Event):
     closing: bool
     supervisor_restarts: int = 0
@@ -66,7 +61,6 @@ class HolderSaid(Event):
         state.closing, state.supervisor_restarts = self.closing, self.supervisor_restarts
 
 
-@dataclass(frozen=True)
 class RunSeen(Event):
     """What the holder says of its IMEX."""
 
@@ -90,7 +84,6 @@ class RunSeen(Event):
                 run.killed_at = state.now
 
 
-@dataclass(frozen=True)
 class GivenFileSeen(Reply):
     signature: str
 

@@ -16,13 +16,14 @@ from statistics import median
 
 from tabulate import tabulate
 
+from benchmarks import observe, verify
 from benchmarks.contenders import Image, contenders
 from benchmarks.rack_run import RackRun
 from benchmarks.survival import kill_supervisors
 from tests.support.cluster import Cluster
 from tests.support.tools import ROOT
 
-PARTS = ("idle", "probe", "crash", "replace", "hang", "survive")
+PARTS = ("idle", "probe", "crash", "replace", "hang", "survive", "verify")
 ROWS = {
     "start": "A rack starts, until files are right and IMEX runs, s",
     "replace": "A pod replaced, until all files are right, ms",
@@ -34,6 +35,7 @@ ROWS = {
     "idle": "Idle CPU with child calls, millicores",
     "idle calls": "The calls' part",
     "holder idle": "The holder's part",
+    "observe": "Idle CPU of `imexd observe` with child calls, millicores",
     "probe": "CPU for one `imexd probe` or `check`, ms",
     "probes": "The shipped probes of a ready node, millicores",
     "crash": "IMEX killed, until it is started again, ms",
@@ -44,6 +46,7 @@ ROWS = {
     "up peers": "Peers that rewrote their hosts file",
     "down ready": "The same with the API server down: slowest time to ready, s",
     "down starts": "Starts of IMEX meanwhile",
+    "verify": "`imexd verify` on every node at once, s",
 }
 # A new rack's first reports would slow the start of the next.
 BETWEEN_RACKS = 5
@@ -90,9 +93,13 @@ class Bench:
             with ThreadPoolExecutor() as pool:
                 for run in runs:
                     pool.submit(self.take, run, RackRun.idle, options.idle)
+                pool.submit(self.take, runs[0], self.observe)
         for run in runs:
             self.take(run, RackRun.memory)
-        for part, count in ("probe", 50), ("crash", options.tries), ("replace", options.tries):
+        for run in runs if "replace" in only else ():
+            self.take(run, RackRun.replace, options.tries)
+        runs = [run for run in runs if run.contender.supervises]
+        for part, count in ("probe", 50), ("crash", options.tries):
             for run in runs if part in only else ():
                 self.take(run, getattr(RackRun, part), count)
         with ThreadPoolExecutor() as pool:  # a hang is mostly a wait
@@ -103,12 +110,21 @@ class Bench:
             self.cluster.stop("kube-apiserver")
             self.take(runs[0], kill_supervisors, options.kills, prefix="down ")
 
+    def observe(self, _):
+        folder, options = self.cluster.folder / "observed", self.options
+        return {"observe": observe.idle(folder, self.image, options.nodes, options.idle)}
+
+    def verify(self, _):
+        return {"verify": verify.seconds(self.options.nodes)}
+
     def run(self):
         for number in range(self.options.runs):
             with contextlib.ExitStack() as stack:
                 runs = self.form(stack, number)
                 if number == self.options.runs - 1:
                     self.measure(runs)
+        if "verify" in self.options.only:
+            self.take(runs[0], self.verify)
 
     def table(self):
         heads, rows = ["", *self.figures, *["imexd / Go"] * bool(self.options.peer)], []

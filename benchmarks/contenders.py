@@ -59,12 +59,21 @@ class Image:
         self.mounts = {"/installed": installed, installed: chosen}
 
 
+def use_stand_in(node, image):
+    for name in (tools.SMI, tools.IMEX, tools.CTL):
+        (node.machine.bin / name).unlink()
+        os.link(image.stand_in, node.machine.bin / name)
+    facts = (DEFAULTS[knob] for knob in ("smi", "clique", "version", "tray"))
+    node.machine.replay(nvidia_smi.report(tools.SMI_QUERY, *facts, padded=True).encode())
+
+
 class Contender(NamedTuple):
     name: str
     rack: type
     run: tuple[str, ...]
     probes: list[tuple[tuple[str, ...], int]]  # command and period
     binary: Path | None = None  # if it is not imexd
+    supervises: bool = True  # the floor finds no peers and heals nothing
 
     def add(self, rack, image):
         node = rack.add()
@@ -72,11 +81,7 @@ class Contender(NamedTuple):
         node.mounts |= image.mounts
         if self.binary:
             node.mounts[self.run[0]] = self.binary
-        for name in (tools.SMI, tools.IMEX, tools.CTL):
-            (node.machine.bin / name).unlink()
-            os.link(image.stand_in, node.machine.bin / name)
-        facts = (DEFAULTS[knob] for knob in ("smi", "clique", "version", "tray"))
-        node.machine.replay(nvidia_smi.report(tools.SMI_QUERY, *facts, padded=True).encode())
+        use_stand_in(node, image)
         return node
 
 
@@ -98,6 +103,8 @@ def contenders(peer, *, under_driver):
     if under_driver:
         probes = [(CHECK, period) for period in DRIVER_PERIODS]
         yield Contender("imexd under NVIDIA's driver", DriverRack, RUN, probes)
+    floor = Path(__file__).with_name("floor.py")
+    yield Contender("Python's floor", ContainedPodRack, ("/floor",), [], floor, supervises=False)
     if peer:
         probes = [(("/peer", *CHECK[1:]), period) for period in DRIVER_PERIODS]
         yield Contender("Go daemon", DriverRack, ("/peer", *RUN[1:]), probes, Path(peer).absolute())

@@ -47,7 +47,7 @@ class RackRun:
 
     def _files_are_right(self):
         wanted = {node.address for node in self.nodes}
-        return all(
+        return not self.contender.supervises or all(
             {at for name, at in node.lines if at not in (name, NOWHERE)} == wanted
             for node in self.nodes
         )

@@ -1,3 +1,3 @@
 """Asking the installed metadata would slow every start."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

@@ -40,7 +40,7 @@ spec:
       initContainers:
         # The kubelet rewrites its own hosts file at each container start, so the pod uses a copy.
         - name: imexd-hosts
-          image: imexd:0.2.0
+          image: imexd:0.3.0
           imagePullPolicy: IfNotPresent
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           command: [cp, /etc/hosts, /run/imexd/hosts]
@@ -51,7 +51,7 @@ spec:
         # IMEX lives as long as this container, so it has no probe.
         - name: imex
           restartPolicy: Always
-          image: imexd:0.2.0
+          image: imexd:0.3.0
           imagePullPolicy: IfNotPresent
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           command: [imexd, hold]
@@ -96,7 +96,7 @@ spec:
             - {name: imexd-history, mountPath: /var/lib/imexd}
       containers:
         - name: imexd
-          image: imexd:0.2.0
+          image: imexd:0.3.0
           imagePullPolicy: IfNotPresent
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           command: [imexd, run]

@@ -2,7 +2,7 @@
 # It needs ../base/rbac.yaml in the driver's namespace. See docs/deploy-shell-driver.md.
 #
 # v25.3.0-rc.1 and rc.2 pass six variables, and no image. This one is used with them:
-# {{ $image := "imexd:0.2.0" }}{{ $app := "imexd" }}
+# {{ $image := "imexd:0.3.0" }}{{ $app := "imexd" }}
 #
 # Naming a variable that the driver lacks is an error, and a template cannot ask which there are.
 # But "%+v" adds each name and a colon to what "%v" prints: 105 characters for those six.

@@ -30,7 +30,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: wait-for-links
-          image: REGISTRY/imexd:0.2.0
+          image: REGISTRY/imexd:0.3.0
           command: [imexd, wait, --url, "http://$(HOST_IP):9410", --nodes, "node-1,node-2"]
           env:
             - name: HOST_IP

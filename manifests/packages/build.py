@@ -257,7 +257,7 @@ def main() -> None:
     parser.add_argument("--compression", choices=["gzip", "none"], default="gzip")
     options = parser.parse_args()
     if not re.fullmatch(r"[0-9][0-9a-z.]*", options.version):
-        parser.error("--version takes digits, small letters and dots, such as 0.2.0.post1")
+        parser.error("--version takes digits, small letters and dots, such as 0.3.0.post1")
     targets = [target.split(".") for target in options.only or TARGETS]
     for program, package in (PACKAGERS[kind] for _, kind in targets):
         if not shutil.which(program):

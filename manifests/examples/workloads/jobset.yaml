@@ -34,7 +34,7 @@ spec:
                 seccompProfile: {type: RuntimeDefault}
               initContainers:
                 - name: verify
-                  image: REGISTRY/imexd:0.2.0
+                  image: REGISTRY/imexd:0.3.0
                   command: [imexd, verify, --timeout, 5m]
                   terminationMessagePolicy: FallbackToLogsOnError
                   env:

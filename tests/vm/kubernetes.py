@@ -61,6 +61,8 @@ class Kubernetes:
         guest.run("cat >>/etc/containerd/config.toml", data=_NVIDIA_RUNTIME.encode())
         for other in set(self.guests) - {guest}:
             guest.run(f"ip route replace {pod_range_of(other.number)} via {other.address}")
+        # Under emulation an idle kubelet and containerd would take most of the core from the pods.
+        guest.run("systemctl set-property --runtime system.slice CPUWeight=20")
         self.join(guest)
 
     def join(self, guest):

@@ -20,6 +20,7 @@ DRIVER_620 = {
     "package-number": "version log matrix",
     "library": "linked",
     "retry": 20,  # or 16 unused slots keep the guest busy
+    "chatter": 3600,
 }
 ROOTS = "/", OPERATOR_ROOT  # of the two guests' drivers
 HOSTNAME = "kubernetes.io/hostname"
@@ -60,7 +61,9 @@ def installed(kubernetes):
 def for_jobs(kubernetes, installed):
     """New pods with the values for jobs, and with probes that leave the guests some time."""
     upgrade = "helm upgrade imexd manifests/chart -n imexd --reuse-values -f -"
-    kubernetes.run(f"{upgrade} --set upgradeGuard=true,nvidia.hostManaged=true", _SLOW_PROBES)
+    kubernetes.run(
+        f"{upgrade} --set upgradeGuard=true,nvidia.hostManaged=true,probes.type=http", _SLOW_PROBES
+    )
     kubernetes.run(blocks("running-jobs.md", "With the chart and a shared channel")[0])
     kubernetes.run(blocks("deploy-helm.md", "Change anything else", CLIQUE=DEFAULTS["clique"])[0])
     return linked(kubernetes)

@@ -143,3 +143,9 @@ def test_an_incident_that_still_goes_on_is_the_last_to_be_dropped():
     for number in range(MOST_INCIDENTS):
         incidents.note(Problem(f"own-{number}", ""), number)
     assert [each["code"] for each in incidents.entries[:2]] == ["api-error", "own-1"]
+
+
+def test_counters_that_are_missing_or_damaged_count_as_zero():
+    state = recalled({"pod": "u", "incident_counts": {"a": "many", "b" * 99: 2}}, "u")
+    ((code, count),) = (+state.incidents.counts).items()
+    assert (state.import_errors, count, len(code) < 50) == (0, 2, True)

@@ -1,6 +1,7 @@
 """Each phase, with its reason, its action and the answer of NVIDIA's `check`."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -13,7 +14,7 @@ from imexd.peers.model import Rival
 from imexd.policy.decide import Action
 from imexd.policy.events.node import ConfigRead
 from imexd.policy.events.running import FilesChecked, ImexLogged, Signalled
-from imexd.policy.events.runs import HolderLost, HolderSaid, RunSeen, Stopping
+from imexd.policy.events.runs import GivenFileSeen, HolderLost, HolderSaid, RunSeen, Stopping
 from imexd.policy.proofs import Hung, NodesChanged, RecoveryTimedOut
 from imexd.policy.state import Preparation, Question, State
 from tests.support.policy import CRASH, LAUNCH, READY, REFUSED, SILENCE, Node, roster
@@ -242,3 +243,35 @@ def test_new_tls_files_are_signalled_once_all_are_there_and_an_old_imex_gets_a_w
 
     assert old.at(2, ImexLogged("570.1"), FilesChecked(None, ("a", "b"))).action is None
     assert [each["code"] for each in old.report()["warnings"]] == ["tls-stale"]
+
+
+def test_a_roster_that_is_only_a_leftover_restarts_nothing():
+    node = Node()
+    node.view(2, roster(nodes=4), WAIT, stale=True)
+    assert node.hear(100, READY).action is None
+
+
+def test_a_look_at_the_given_file_counts_until_the_source_has_read_a_newer_one():
+    node = Node(file="/nodes")
+    members = node.state.roster
+    node.answer(2, Question.GIVEN_FILE, "2")
+    assert not node.view(2, members, warnings=(WAIT,), given_signature="1").ready
+
+    under_way = node.ask(3, Question.GIVEN_FILE)
+    assert node.view(3, members, given_signature="3").ready
+    assert node.at(3, GivenFileSeen(under_way, "2")).ready
+
+
+def test_a_new_supervisor_does_not_blame_an_old_crash_while_it_asks_imex():
+    node = Node()
+    node.end(2)
+    node.start(2)
+    node.hear(3, READY)
+    assert brief(node.replace_supervisor(4)) == ("starting", "imex-starting", None, True)
+
+
+def test_a_new_address_of_this_node_stops_imex_and_names_both():
+    moved = replace(roster(), me=roster().me._replace(address="127.0.0.8"))
+    decision = Node().view(2, moved)
+    assert brief(decision) == ("stopping", "slot-lost", Action.STOP, False)
+    assert all(address in decision.reason.cause for address in ("127.0.0.9", "127.0.0.8"))

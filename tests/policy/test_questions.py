@@ -232,3 +232,11 @@ def test_nothing_is_asked_of_an_imex_that_is_stopping_and_nothing_at_all_at_the_
 
     assert questions(stopping.state, None).keys() == {Question.FABRIC, Question.VERSION}
     assert questions(closing.state, None) == questions(lost.state, None) == {}
+
+
+def test_a_later_wish_does_not_put_off_a_reading():
+    node = Node(2)
+    node.read_links(2, 2)
+    for now in (5, 5.5):
+        node.at(now, ImexLogged(about_links=True))
+    assert node.due(Question.LINKS) == 6

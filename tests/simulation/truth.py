@@ -49,11 +49,11 @@ def troubles(pod):
 
 def pair_trouble(one, other):
     """Why a job on these two would fail, for a reason that is not in the first's own troubles."""
-    if not other.imex or other.imex.state != "READY":
+    if not other.imex or (one.imex and not one.imex.is_linked_to(other.imex)):
         return "no link"
-    if one.imex and not one.imex.is_linked_to(other.imex):
-        return "no link"
-    return "silent peer" if not other.imex.answers else ""
+    if not other.imex.answers:  # its connections stay open, and nobody can learn its state
+        return "silent peer"
+    return "" if other.imex.state == "READY" else "no link"
 
 
 def has_other_file(imex):

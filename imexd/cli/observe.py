@@ -66,4 +66,4 @@ def _once(environ: Mapping[str, str], *, as_json: bool) -> int:
         observer = anyio.run(loop.observe_once, settings, stock)
         observer.finish()
     assert observer.reports.latest
-    return status.show(observer.reports.latest.status, as_json=as_json)
+    return status.show(observer.reports.latest.status, as_json=as_json, with_history=False)

@@ -29,35 +29,40 @@ def _not_running(reason: Problem) -> Json:
     }
 
 
-def _daemon_line(daemon: DaemonStatus) -> str:
+def _daemon_line(daemon: DaemonStatus, *, observing: bool) -> str:
     if not daemon["pid"] or not daemon["started_at"]:
         return "not running"
     uptime = datetime.timedelta(seconds=max(0, int(time.time() - daemon["started_at"])))
     state = daemon["state"] or "no answer"
-    return f"{state}, version {daemon['version'] or 'unknown'}, pid {daemon['pid']}, up {uptime}"
+    # An observer knows only when it found IMEX. "Up" would read as a recent restart.
+    age = f"{'seen for' if observing else 'up'} {uptime}"
+    return f"{state}, version {daemon['version'] or 'unknown'}, pid {daemon['pid']}, {age}"
 
 
 def _facts(status: Status) -> list[list[object]]:
-    daemon, own = status["daemon"], status["supervisor"]
-    restarts = ", ".join(f"{n} {cause}" for cause, n in daemon["restarts"].items() if n)
     slot = f"{status['slot']} at {status['address']} ({status['addressing']})"
-    replaced = counted(own["restarts"], "time")
-    facts: list[list[object]] = [
+    return [
         ["Node", status["node"]],
         ["Fabric", f"{status['fabric']['verdict']}: {status['fabric']['reason']}"],
         ["Clique", status["clique"]],
         ["Slot", slot if status["address"] else None],
-        ["Daemon", _daemon_line(daemon)],
+        ["Daemon", _daemon_line(status["daemon"], observing=bool(status.get("observing")))],
         ["Usable", {True: "yes", False: "no", None: None}[status.get("usable")]],
-        ["Restarts", restarts or "none"],
-        ["Supervisor", f"version {own['version']}, pid {own['pid']}, replaced {replaced}"],
     ]
+
+
+def _history(status: Status) -> list[list[object]]:
+    daemon, own = status["daemon"], status["supervisor"]
+    restarts = ", ".join(f"{n} {cause}" for cause, n in daemon["restarts"].items() if n)
+    facts: list[list[object]] = [["Restarts", restarts or "none"]]
+    if failure := daemon["last_failure"]:
+        facts.append(["Last failure", failure["cause"]])
+    replaced = counted(own["restarts"], "time")
+    facts.append(["Supervisor", f"version {own['version']}, pid {own['pid']}, replaced {replaced}"])
     if status.get("observing"):
         restarts = counted(status["incident_counts"].get("would-restart", 0), "time")
         mode = f"only observing: something else runs IMEX; imexd would have restarted it {restarts}"
-        facts.insert(1, ["Mode", mode])
-    if failure := daemon["last_failure"]:
-        facts.insert(-1, ["Last failure", failure["cause"]])
+        facts.append(["Mode", mode])
     return facts
 
 
@@ -80,16 +85,17 @@ def _verdict_lines(status: Status) -> list[str]:
     return lines
 
 
-def show(status: Status, *, as_json: bool) -> int:
+def show(status: Status, *, as_json: bool, with_history: bool = True) -> int:
     """Print a status of this or an earlier release. Returns the exit status."""
     if as_json:
         screen.print_json(status)
         return 0 if status["ready"] else 1
-    print(*_verdict_lines(status), "", screen.table(_facts(status)), sep="\n")
+    facts = _facts(status) + (_history(status) if with_history else [])
+    print(*_verdict_lines(status), "", screen.table(facts), sep="\n")
     if peers := status["peers"]:
         headers = ["SLOT", "NODE", "ADDRESS", "LINK", "VERSION"]
         print("\n" + screen.table(list(map(_peer_row, peers)), headers))
-    if incidents := status["incidents"][-_INCIDENTS_SHOWN:]:
+    if with_history and (incidents := status["incidents"][-_INCIDENTS_SHOWN:]):
         headers = ["LATEST INCIDENTS", "LASTED", "CODE", "CAUSE"]
         print("\n" + screen.table(list(map(screen.incident_row, incidents)), headers, framed=False))
     return 0 if status["ready"] else 1

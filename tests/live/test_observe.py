@@ -69,6 +69,10 @@ def test_one_look_gives_the_links_and_leaves_nothing_behind(stock):
     ]
     assert (files_of(node), node.state_dir.exists()) == (before, False)
 
+    shown = node.command("observe", "--once").stdout
+    assert f"pid {pid_of(node)}, seen for " in shown
+    assert "Restarts" not in shown  # one look knows no history
+
     os.kill(pid_of(peer), signal.SIGKILL)
     assert "peer-down" in [each["code"] for each in once(node)[1]["warnings"]]
     code, status = once(peer)

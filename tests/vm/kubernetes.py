@@ -62,7 +62,7 @@ class Kubernetes:
         for other in set(self.guests) - {guest}:
             guest.run(f"ip route replace {pod_range_of(other.number)} via {other.address}")
         # Under emulation an idle kubelet and containerd would take most of the core from the pods.
-        guest.run("systemctl set-property --runtime system.slice CPUWeight=20")
+        guest.run("systemctl set-property --runtime system.slice CPUWeight=50")
         self.join(guest)
 
     def join(self, guest):

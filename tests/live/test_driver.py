@@ -99,8 +99,8 @@ def test_check_ignores_ready_when_and_keeps_its_answer_while_ctl_cannot_run(rack
     rack.edit_rows(lambda rows: rows.append(rack.foreign_row("far", 1, status="Ready")))
     node.stop(signal.SIGKILL)
     node.start(RUN, IMEXD_READY_WHEN="peers")
-    says(node, "too-few-links")
-    assert node.execute(*CHECK).returncode == 0
+    says(node, "links-unknown")
+    assert (node.ready, node.execute(*CHECK).returncode) == (False, 0)
 
     (node.machine.bin / "nvidia-imex-ctl").unlink()
     says(node, "missing-binary")

@@ -34,8 +34,9 @@ def test_imex_and_its_links_outlast_a_bad_image_and_a_good_one(
         nodes[name].stop()
         containers[name] = running(), restarts
         kubelet.set_status(pod, *containers[name], ready=False)
-        # Its ctl never answers in time, so it runs and reports, but is not ready.
-        nodes[name].start(IMEXD_CTL_TIMEOUT="1ms" if tag_of(pod) == "bad" else "")
+        # Its ctl hangs, so it runs and reports, but is not ready.
+        nodes[name].machine.set(ctl="hang" if tag_of(pod) == "bad" else "")
+        nodes[name].start()
 
     def probe(seconds=0):
         time.sleep(seconds)

@@ -107,6 +107,8 @@ int main(int count, char **words) {
     const char *config = slurp(words[2]);
     const char *address = setting(config, "\nIMEX_CMD_BIND_INTERFACE_IP=");
     if (!strcmp(name, "nvidia-imex")) return imex(address);
+    int port = atoi(setting(config, "\nIMEX_CMD_PORT="));
+    if (port && port != COMMAND_PORT) address = ""; /* nobody listens there */
     if (count > 3 && !strcmp(words[3], "-q")) return query(address);
     return matrix(slurp(setting(config, "\nIMEX_NODE_CONFIG_FILE=")));
 }

@@ -36,7 +36,7 @@ class Silence:
     """An unbroken time in which IMEX has not answered, and nothing else was to blame."""
 
     since: float
-    until: float  # when the last query ended, refused or after the whole hang timeout
+    until: float  # when a query last ended without an answer, or IMEX was last seen stopped
     first_cpu_wait: Seen[float] | None = None
     blamed_at: float = -math.inf  # when a check last showed that the fault is IMEX's own
 
@@ -84,7 +84,8 @@ class Answers:
         if check.before.stopped and check.after.stopped:  # this needs no working ctl
             if silence.blamed_at == -math.inf and _ctl_trouble(check):
                 silence.since = began_at  # before now, only ctl may have been at fault
-            self.last_state, self.trouble, silence.blamed_at = "", None, now
+            self.last_state, self.trouble = "", None
+            silence.until = silence.blamed_at = now
             return
         if not silence.first_cpu_wait and check.before.cpu_wait is not None:
             silence.first_cpu_wait = Seen(check.before.cpu_wait, began_at)

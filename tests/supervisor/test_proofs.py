@@ -77,6 +77,14 @@ def test_other_kinds_of_hang(change):
     assert stopped_for(node.check(131, DEADLOCK._replace(**change))) == "hang"
 
 
+def test_a_stopped_imex_needs_one_hang_timeout_and_not_two_if_ctl_hangs_as_well():
+    node, check = Node(), DEADLOCK._replace(before=STOPPED, after=STOPPED, closed_port=SILENCE)
+    node.ask(100, Question.STATE)
+    assert not stopped_for(node.check(115, check, took=12))
+    assert not stopped_for(node.check(132, check, took=12))
+    assert stopped_for(node.check(133, check, took=1)) == "hang"
+
+
 @pytest.mark.parametrize(
     "doubt",
     [

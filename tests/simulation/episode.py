@@ -53,6 +53,7 @@ def within(rack, seconds, complaint):
 
 def inflict(rack, kind, node):
     """Returns what ends the fault, if it lasts."""
+    rack.oracle.look()  # or a trouble that has just ended would seem to last into this one
     rack.note(f"FAULT {kind} on {node}")
     undo = FAULTS[kind](rack, node)
     rack.oracle.look()

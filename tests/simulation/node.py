@@ -18,7 +18,7 @@ class Node:
         self.pods, self.imex, self.absent = [], None, False
         self.clique, self.gpu_fault = CLIQUE, ""
         self.smi_shows, self.smi_delay = "", 0.1  # instead of the truth: a clique, error or none
-        self.smi_last_lied = False
+        self.smi_last_lied, self.smi_slow_until = False, 0  # a slow call outlasts its fault
         self.ctl_says, self.ctl_hangs_on = b"", ""  # an argument, such as -N; -c is in every call
         self.imex_delay, self.crashes, self.lost_importers, self.cut_off = 0, False, False, False
         self.api_fault, self.watch_lag, self.repeats_events = None, STEP, False

@@ -20,7 +20,7 @@ class Imex(Process):
         self.started_at, self.log_level = self.clock.now, self.node.log_level
         self.nodes = tuple(pod.disk.get(NODES_FILE).split())
         self.state, self.state_since, self.told_to_stop = "", -math.inf, False
-        self.hung, self._queries = "", {}  # the unanswered ones, and when each came
+        self.hung, self._queries = "", {}  # the unanswered: when each came, and when it gives up
         self._starved_since, self._starved_before = None, 0.0
         self.answered_at = self.silent_since = self.clock.now
         self.known, self.new_addresses, self.signals = {}, 0, 0
@@ -65,7 +65,7 @@ class Imex(Process):
 
     def hang(self, how="stuck"):
         if not self.hung:
-            waiting_since = min(self._queries.values(), default=self.clock.now)
+            waiting_since = min((at for at, _ in self._queries.values()), default=self.clock.now)
             self.hung, self.silent_since = how, max(waiting_since, self.answered_at)
 
     def unhang(self):
@@ -76,13 +76,14 @@ class Imex(Process):
         for reply in list(self._queries):
             self.after(0, lambda reply=reply: self._answer(reply))
 
-    def query(self, reply):
-        self._queries[reply] = self.clock.now
+    def query(self, reply, patience):
+        self._queries[reply] = self.clock.now, self.clock.now + patience
         self.after(self.node.imex_delay, lambda: self._answer(reply))
 
     def _answer(self, reply):
-        if self.answers and self._queries.pop(reply, None):
-            self.answered_at = self.clock.now
+        if self.answers and (times := self._queries.pop(reply, None)):
+            if self.clock.now < times[1]:  # later, its ctl has been killed
+                self.answered_at = self.clock.now
             reply(self)
 
     def resolve(self, line):
@@ -131,19 +132,23 @@ class Imex(Process):
             self.pod.holder.reap(status)
 
 
-def run(pod, command, ended):
+def run(pod, command, patience, ended):
     """Calls `ended` with the tool's exit status and output, unless it hangs."""
     tool, *arguments = command
     clock = pod.rack.clock
     if tool == "nvidia-smi":
+        if pod.node.smi_delay > 1:
+            pod.node.smi_slow_until = clock.now + pod.node.smi_delay
         pod.supervisor.after(pod.node.smi_delay, lambda: ended(_smi(pod)))
     elif tool == "nvidia-imex-ctl":
-        _ctl(pod, arguments, lambda *result: clock.after(CALL_TIME, lambda: ended(result)))
+        _ctl(
+            pod, arguments, patience, lambda *result: clock.after(CALL_TIME, lambda: ended(result))
+        )
     else:
         clock.after(CALL_TIME, lambda: ended((0, f"IMEX version is: {VERSION}\n".encode())))
 
 
-def _ctl(pod, arguments, finish):
+def _ctl(pod, arguments, patience, finish):
     node, config = pod.node, pod.disk.get(arguments[1])
 
     def reply(imex):
@@ -157,7 +162,7 @@ def _ctl(pod, arguments, finish):
     if node.ctl_says or not config:
         finish(1, node.ctl_says or b"Failed to read the config")
     elif f"IMEX_CMD_PORT={COMMAND_PORT}\n" in config and (imex := listener(pod)):
-        imex.query(reply)
+        imex.query(reply, patience)
     else:
         reply(None)
 
@@ -208,7 +213,8 @@ def _smi(pod):
     node.smi_last_lied = shown == WRONG_CLIQUE
     if shown == "error":
         return 18, b"Failed to initialize NVML: Driver/library version mismatch\n"
-    pod.rack.oracle.fabric_shown(pod, shown)
+    if node.gpu_fault != "lost":
+        pod.rack.oracle.fabric_shown(pod, shown)
     uuid, _, number = shown.partition(".")
     fabric = f"<state>Completed</state><status>Success</status><cliqueId>{number}</cliqueId>"
     fabric += f"<clusterUuid>{uuid}</clusterUuid>"

@@ -524,5 +524,6 @@ class Children:
         return await self.collect(self.spawn(command), within=within)
 
     async def collect(self, child, *, within, limit=0):
-        ended = await until_called(within, lambda end: nvidia.run(self._pod, child.arguments, end))
+        run = functools.partial(nvidia.run, self._pod, child.arguments, within)
+        ended = await until_called(within, run)
         return Result(*(ended or (None, b"")))

@@ -66,7 +66,7 @@ def blind_spots(pod):
     node, rack = pod.node, pod.rack
     if not (pod.supervisor and pod.supervisor.runs) or pod.holder.frozen:
         yield "asleep"
-    if node.smi_shows or node.smi_delay > 1:
+    if node.smi_shows or node.smi_delay > 1 or rack.clock.now < node.smi_slow_until:
         yield "nvidia-smi"
     if node.given == ():
         yield "nodes file"

@@ -1,5 +1,12 @@
 """Ways to not do something too often."""
 
+TICK = 2  # waking costs an idle node more than its work does, so all periodic work shares ticks
+
+
+def on_tick(at: float, origin: float) -> float:
+    """The last tick that is not after `at`."""
+    return origin + (at - origin + 1e-6) // TICK * TICK
+
 
 def doubling(first: float, most: float, attempt: int) -> float:
     return min(most, first * (1 << min(attempt, 30)))

@@ -19,7 +19,7 @@ from imexd.policy.events.base import Event
 from imexd.policy.events.node import Troubled
 from imexd.policy.events.observed import ImexFound, ImexNotFound
 from imexd.policy.events.running import ImexLogged
-from imexd.policy.state import Launch, Run
+from imexd.policy.state import Launch, State
 from imexd.watch import launches
 from imexd.watch.keeper import Disk, Keeper
 
@@ -34,12 +34,12 @@ class Finder(Keeper):
         self,
         settings: Settings,
         stock: StockConfig,
-        adopted: Run | None,
+        state: State,
         runtime: Runtime,
         post: Callable[[Event], None],
     ) -> None:
-        super().__init__("looking for IMEX", _LOOK_EVERY, Disk(), runtime, post)
-        self._settings, self._stock = settings, stock
+        super().__init__("looking for IMEX", _LOOK_EVERY, state.began_at, Disk(), runtime, post)
+        self._settings, self._stock, adopted = settings, stock, state.run
         self._roster: Roster | None = None
         self._found = adopted and ImexFound(adopted.number, None, adopted.launch, adopted.roster)
         self._log_file, self._log = LogFile(stock.log_file), DaemonLog()

@@ -39,7 +39,7 @@ class Observer(Loop):
         self._source = FilePeers(
             settings, stock.nodes_file, world.runtime, state.view.roster, lambda v: post(changed(v))
         )
-        self._finder = Finder(settings, stock, state.run, world.runtime, post)
+        self._finder = Finder(settings, stock, state, world.runtime, post)
         self._keepers.append(self._finder)
         self._recorded: Proof | None = None
         self._crashes_recorded = state.failures

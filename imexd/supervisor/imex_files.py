@@ -37,11 +37,12 @@ class ImexFiles(Keeper):
         self,
         settings: Settings,
         config: Config | None,
+        tick_origin: float,
         machine: Machine,
         runtime: Runtime,
         post: Callable[[Event], None],
     ) -> None:
-        super().__init__("keeping IMEX's files", CHECK_EVERY, machine, runtime, post)
+        super().__init__("keeping IMEX's files", CHECK_EVERY, tick_origin, machine, runtime, post)
         self._settings, self._config, self._machine = settings, config, machine
         self.query = ""  # the ctl command that asks the running IMEX, for the probes
         self._running: Running | None = None

@@ -65,7 +65,7 @@ class Supervisor(Loop):
         state.configured_nodes_file = (
             str(config.given_nodes_file or "") if config else state.given_file
         )
-        self._files = ImexFiles(settings, config, machine, world.runtime, self.post)
+        self._files = ImexFiles(settings, config, state.began_at, machine, world.runtime, self.post)
         self._keepers.append(self._files)
         self._imex_log = DaemonLog()
         self._shared: dict[str, str] = {}

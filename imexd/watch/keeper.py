@@ -7,6 +7,7 @@ from pathlib import Path
 import structlog
 
 from imexd.common import files
+from imexd.common.pacing import on_tick
 from imexd.common.problem import ImexdError, Problem, unexpected
 from imexd.common.runtime import Runtime
 from imexd.holder import probe
@@ -43,9 +44,15 @@ class Keeper:
     """One thread. Files that must not hold each other up get a keeper each."""
 
     def __init__(
-        self, job: str, interval: float, disk: Disk, runtime: Runtime, post: Callable[[Event], None]
+        self,
+        job: str,
+        interval: float,
+        tick_origin: float,
+        disk: Disk,
+        runtime: Runtime,
+        post: Callable[[Event], None],
     ) -> None:
-        self.job, self._interval = job, interval
+        self.job, self._interval, self._tick_origin = job, interval, tick_origin
         self._disk, self._runtime, self._post = disk, runtime, post
         self._wanted: dict[str, tuple[object, Write]] = {}
         self._known: dict[str, tuple[object, str]] = {}  # path -> its content and signature
@@ -91,7 +98,8 @@ class Keeper:
             self._busy_since = None
         problems = tuple(each for some in self._problems.values() for each in some)
         self._post_change("problems", Troubled(self.job, problems))
-        return self._interval
+        now = self._runtime.now()
+        return on_tick(now + self._interval, self._tick_origin) - now
 
     def _check(self) -> None:
         self._problems = {}

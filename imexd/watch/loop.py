@@ -66,8 +66,9 @@ class Loop(ABC):
         self.decision: Decision | None = None
         self.api_errors: Mapping[str, int] = {}
         self.reports, self._narrator = Reports(world.holder), Narrator(self.state.run)
-        self._status_keeper = Keeper("writing status.json", 2, disk, world.runtime, self.post)
-        self._history_keeper = Keeper("writing the history", 10, disk, world.runtime, self.post)
+        shared = self.state.began_at, disk, world.runtime, self.post
+        self._status_keeper = Keeper("writing status.json", 2, *shared)
+        self._history_keeper = Keeper("writing the history", 10, *shared)
         self._keepers = [self._status_keeper, self._history_keeper]
         if not self.state.history_read:
             self._history_keeper.run_errand(self._read_history)

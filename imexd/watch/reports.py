@@ -3,20 +3,20 @@
 import json
 import math
 
+from imexd.common.pacing import on_tick
 from imexd.common.records import compact
 from imexd.common.text import listed
 from imexd.holder import wire
 from imexd.nvidia.imex.links import Link
 from imexd.policy import memory
 from imexd.policy.decide import Decision
-from imexd.policy.state import State
+from imexd.policy.state import Question, State
 from imexd.status.model import Status, Verdicts, summary
 from imexd.watch.holder_link import Holder
 
 # Any other link is one that a daemon refuses, and `check --imex-peers` fails on.
 _NOT_REFUSED = Link.CONNECTED, Link.DOWN, Link.UNREACHABLE, Link.UNKNOWN
-# A little over the beat, so that on a healthy node every other beat is a renewed report.
-_BEAT = wire.BEAT + 0.2
+_TIME_FOR_AN_ANSWER = 0.2
 
 
 class Reports:
@@ -71,4 +71,6 @@ class Reports:
             self._holder.send("beat")
         else:
             return
-        self.beat_at = state.now + _BEAT
+        self.beat_at = on_tick(state.now + wire.BEAT, state.began_at)
+        if self.beat_at == state.due.get(Question.STATE):  # the renewed report will be the beat
+            self.beat_at += _TIME_FOR_AN_ANSWER

@@ -108,7 +108,9 @@ def test_a_starting_imex_is_asked_often_and_a_ready_one_every_4_s():
         assert node.due(Question.STATE) == pytest.approx(now + rest)
 
     node.hear(410, READY, took=1)
-    assert node.due(Question.STATE) == 413
+    assert node.due(Question.STATE) == 412  # early once, to join the ticks
+    node.hear(413, READY, took=0.99)
+    assert node.due(Question.STATE) == 416
     node.hear(430, READY, took=10)
     assert node.due(Question.STATE) == pytest.approx(430.02)
 
@@ -122,7 +124,7 @@ def test_a_late_query_is_looked_into_every_ctl_timeout_until_a_retry_is_answered
     assert (node.due(Question.STATE), node.due(Question.SILENCE)) == (None, 11)
 
     assert node.check(12, DEADLOCK._replace(retry=READY), took=1).ready
-    assert (node.due(Question.STATE), node.due(Question.SILENCE)) == (15, math.inf)
+    assert (node.due(Question.STATE), node.due(Question.SILENCE)) == (14, math.inf)
 
 
 @pytest.mark.parametrize(("nodes", "unit"), [(4, 1), (36, 2)])
@@ -189,7 +191,7 @@ def test_what_brings_the_next_link_reading_forward(happens, due):
 def test_a_line_in_the_log_of_an_imex_that_is_not_ready_has_it_asked_at_once():
     node = Node()
     node.at(2, ImexLogged())
-    assert node.due(Question.STATE) == 5
+    assert node.due(Question.STATE) == 4
     node.hear(100, INITIALIZING)
     node.at(100, ImexLogged())
     assert node.due(Question.STATE) == pytest.approx(100.02)

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import io
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -18,8 +17,9 @@ from tests.vm.network import address_of
 # Emulation is slow, and slower on a busy machine.
 PATIENCE = 600
 OPERATOR_ROOT = "/run/nvidia/driver"
-# Emulated cores that share a real one spin while they wait for each other.
-_CORES = str(min(4, len(os.sched_getaffinity(0)) // 2) or 1)
+# A guest's clock counts its instructions, one a nanosecond, so timeouts hold as on a slow real CPU.
+# On the real clock it would be 30 times slower than one, and the chart's probes would swamp it.
+_CPU = "-accel", "tcg", "-icount", "shift=0", "-cpu", "qemu64"
 
 
 def eventually(condition):
@@ -126,13 +126,14 @@ def boot(source, number, folder):
     guest = Guest(number, source / "key", folder)
     arguments = (
         "root=/dev/vda rw console=ttyS0 mitigations=off net.ifnames=0 tsc=reliable nosoftlockup "
+        "norandmaps init_on_alloc=0 "  # QEMU can reuse translated code only at the same address
         f"systemd.hostname={guest.name} systemd.setenv=ADDRESS={guest.address}"
     )
     process = subprocess.Popen(
         [
             *("setpriv", "--pdeathsig", "KILL"),  # also when the tests are killed
             *("qemu-system-x86_64", "-nodefaults", "-display", "none"),
-            *("-accel", "tcg,thread=multi", "-cpu", "qemu64", "-smp", _CORES, "-m", "3072"),
+            *(*_CPU, "-m", "3072"),
             *("-kernel", source / "vmlinuz", "-initrd", source / "initrd.img"),
             *("-append", arguments, "-serial", f"file:{folder}/console"),
             *("-drive", f"file={folder}/disk,if=virtio,cache=unsafe"),

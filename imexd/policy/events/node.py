@@ -74,6 +74,9 @@ class FabricRead(Reply):
             rest = doubling(1, longest, fabric.bad_readings - 1)
         state.due[Question.FABRIC] = state.now + rest
 
+    def is_news(self, state: State) -> bool:
+        return self.reading != state.gpus or bool(state.fabric.streak)
+
 
 class VersionRead(Reply):
     version: str | Problem

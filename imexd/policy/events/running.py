@@ -1,6 +1,6 @@
 """Events about an IMEX that runs. Each also sets when to ask again."""
 
-from imexd.common.pacing import doubling
+from imexd.common.pacing import doubling, on_tick
 from imexd.common.problem import Problem
 from imexd.nvidia.imex.ctl import Answer, Outcome
 from imexd.nvidia.imex.links import LinkReadings
@@ -50,8 +50,8 @@ def _after_answer(state: State, run: Run, asked_at: float, *, was_serving: bool)
     if not state.serving:  # ask often while it starts, and once a second later on
         state.ask_by(Question.STATE, state.now + _QUICKEST_QUERY + min(1, age / 50))
         return
-    # Counted from the query's start, so that queries keep in step with the loop's heartbeat.
-    state.due[Question.STATE] = max(asked_at + STATE_INTERVAL, state.now + _QUICKEST_QUERY)
+    next_at = on_tick(asked_at + STATE_INTERVAL, state.began_at)
+    state.due[Question.STATE] = max(next_at, state.now + _QUICKEST_QUERY)
     if not was_serving:  # an IMEX that has just started needs a moment to connect
         state.ask_by(Question.LINKS, state.now + (0 if run.was_ready else run.link_pause))
     run.was_ready = True
@@ -72,7 +72,13 @@ class LinksRead(Reply):
             _note_signal_arrival(run, self.call.at, state.now)
             if not health.all_connected:
                 rest = 1 + doubling(0.5, _LONGEST_LINK_RETRY, health.repeats)
-        state.ask_by(Question.LINKS, max(self.call.at + rest * run.link_pause, state.now + 1))
+        next_at = self.call.at + rest * run.link_pause
+        next_at = on_tick(next_at, state.began_at) if rest == LINK_INTERVAL else next_at
+        state.ask_by(Question.LINKS, max(next_at, state.now + 1))
+
+    def is_news(self, state: State) -> bool:
+        all_well = state.run and state.run.links.all_connected
+        return not all_well or self.readings != state.link_readings
 
 
 class JobsRead(Reply):

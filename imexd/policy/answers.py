@@ -87,8 +87,8 @@ class Answers:
             self.last_state, self.trouble = "", None
             silence.until = silence.blamed_at = now
             return
-        if not silence.first_cpu_wait and check.before.cpu_wait is not None:
-            silence.first_cpu_wait = Seen(check.before.cpu_wait, began_at)
+        before = None if check.before.cpu_wait is None else Seen(check.before.cpu_wait, began_at)
+        silence.first_cpu_wait = silence.first_cpu_wait or before
         starved = _was_starved(silence.first_cpu_wait, check.after.cpu_wait, now)
         ctl_trouble = _ctl_trouble(check)
         self.trouble = ctl_trouble or (ctl.SHORT_OF_CPU if starved else None)
@@ -98,7 +98,7 @@ class Answers:
         turned_away = check.retry.outcome is Outcome.REFUSED and check.after.listener != "nobody"
         if self.trouble or turned_away:
             self.restart_silence(now)
-        elif starved is not None:
+        elif starved is False and _was_starved(before, check.after.cpu_wait, now) is False:
             silence.blamed_at = now
 
     def restart_silence(self, now: float) -> None:
@@ -116,7 +116,7 @@ def _ctl_trouble(check: SilenceCheck) -> Problem | None:
 
 
 def _was_starved(first: Seen[float] | None, cpu_wait: float | None, now: float) -> bool | None:
-    """Whether IMEX has spent most of the silence waiting for a CPU. None if that is unknown."""
+    """Whether IMEX has waited for a CPU most of the time since `first`. None if that is unknown."""
     if not first or cpu_wait is None or cpu_wait < first.value:
         return None
     return 2 * (cpu_wait - first.value) > max(now - first.at, 1)

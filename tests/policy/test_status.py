@@ -13,8 +13,8 @@ from imexd.nvidia.imex.links import LinkReading
 from imexd.peers.model import Member
 from imexd.policy import describe
 from imexd.policy.decide import decide
-from imexd.policy.events.node import Asked, FreshReadingsWanted, Judged, Troubled, Woke
-from imexd.policy.events.running import ImexLogged, StateRead
+from imexd.policy.events.node import Asked, FabricRead, FreshReadingsWanted, Judged, Troubled, Woke
+from imexd.policy.events.running import ImexLogged, LinksRead, StateRead
 from imexd.policy.events.runs import HolderSaid, RunSeen, Stopping
 from imexd.policy.proofs import Hung
 from imexd.policy.state import Call, Question, State
@@ -230,3 +230,18 @@ def test_the_events_of_a_healthy_node_are_no_news():
     state.failure, state.troubles["files"] = CRASH, (DISK,)
     assert StateRead(call, READY).is_news(state)  # it may end the crash loop
     assert not Troubled("files", (DISK,)).is_news(state)
+
+
+def test_a_reading_is_no_news_if_it_repeats_a_fresh_one_and_all_is_well():
+    node, call = Node(peers=2), Call(Question.LINKS, 2)
+    node.read_links(2, connected=2)
+    well = node.state.link_readings
+    assert not LinksRead(call, well).is_news(node.state)
+    assert not FabricRead(call, given("c")).is_news(node.state)
+    assert FabricRead(call, given("other")).is_news(node.state)
+
+    node.hear(60, READY)
+    assert LinksRead(call, well).is_news(node.state)  # the last one had become too old
+    node.read_links(61, connected=1)
+    assert LinksRead(call, well).is_news(node.state)
+    assert LinksRead(call, node.state.link_readings).is_news(node.state)  # the gap gets longer

@@ -56,6 +56,16 @@ class Imex(Process):
     def cpu_wait(self):
         return self._starved_before + self.clock.now - (self._starved_since or self.clock.now)
 
+    @property
+    def unanswered_since(self):
+        waiting_since = min((at for at, _ in self._queries.values()), default=self.clock.now)
+        return max(waiting_since, self.answered_at)
+
+    @property
+    def has_just_lost_its_cpu(self):
+        """Until a whole check has seen that, it cannot be told from a hang."""
+        return self.clock.now < (self._starved_since or -math.inf) + 3
+
     def starve(self):
         self._starved_since = self._starved_since or self.clock.now
 
@@ -65,8 +75,7 @@ class Imex(Process):
 
     def hang(self, how="stuck"):
         if not self.hung:
-            waiting_since = min((at for at, _ in self._queries.values()), default=self.clock.now)
-            self.hung, self.silent_since = how, max(waiting_since, self.answered_at)
+            self.hung, self.silent_since = how, self.unanswered_since
 
     def unhang(self):
         self.hung = ""

@@ -218,7 +218,8 @@ class Oracle:
 
     def _causes_to_stop(self, imex):
         rack, now = self._rack, self._clock.now
-        if imex.hung and now - imex.silent_since >= HANG_TIMEOUT - 1:
+        silent_since = imex.silent_since if imex.hung else imex.unanswered_since
+        if (imex.hung or imex.has_just_lost_its_cpu) and now - silent_since >= HANG_TIMEOUT - 1:
             yield "it has been silent for the hang timeout"
         if imex.state == "WAITING_FOR_RECOVERY" and now - imex.state_since >= RECOVERY_TIMEOUT:
             yield "it has waited for the recovery timeout"

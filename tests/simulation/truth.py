@@ -52,7 +52,7 @@ def pair_trouble(one, other):
     if not other.imex or (one.imex and not one.imex.is_linked_to(other.imex)):
         return "no link"
     if not other.imex.answers:  # its connections stay open, and nobody can learn its state
-        return "silent peer"
+        return "silent peer" if one.given is None else ""  # behaviour.md: it passes as unchecked
     return "" if other.imex.state == "READY" else "no link"
 
 

@@ -10,6 +10,7 @@ from imexd.policy.decide import Action
 from imexd.policy.events.node import ConfigRead, ViewChanged
 from imexd.policy.events.running import StateRead
 from imexd.policy.events.runs import Stopping
+from imexd.policy.seen import Seen
 from imexd.policy.state import Question
 from tests.support.policy import CRASH, DEADLOCK, LISTENING, READY, REFUSED, SILENCE, Node, roster
 
@@ -75,6 +76,15 @@ def test_other_kinds_of_hang(change):
     node = Node()
     node.hear(130, SILENCE, took=30)
     assert stopped_for(node.check(131, DEADLOCK._replace(**change))) == "hang"
+
+
+def test_an_imex_that_waits_for_a_cpu_just_now_is_not_blamed_for_its_earlier_silence():
+    node, waited = Node(), LISTENING._replace(cpu_wait=4.0)
+    node.hear(130, SILENCE, took=30)
+    node.state.run.answers.silence.first_cpu_wait = Seen(1.0, 103)
+    assert not stopped_for(node.check(131, DEADLOCK._replace(after=waited), took=3))
+    fed = DEADLOCK._replace(before=waited, after=waited)
+    assert stopped_for(node.check(134, fed, took=3)) == "hang"
 
 
 def test_a_stopped_imex_needs_one_hang_timeout_and_not_two_if_ctl_hangs_as_well():

@@ -29,7 +29,6 @@ def linked(guest, version=CURRENT):
 def prepare(guest):
     guest.install_driver()
     guest.write("/etc/nvidia-imex/config.cfg", STOCK_CONFIG)
-    guest.write("/etc/default/imexd", "IMEXD_CTL_TIMEOUT=60\nIMEXD_HANG_TIMEOUT=10m\n")
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import time
 
 import pytest
 
@@ -49,6 +50,12 @@ def guests(tmp_path_factory):
 
         on_each(both, prepare)
         yield both
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _clocks_set(guests):
+    """A guest's clock falls behind while it is busy, and munge bears only five minutes of that."""
+    on_each(guests, lambda guest: guest.run(f"date --set @{time.time():.0f}"))
 
 
 @pytest.fixture(scope="module")

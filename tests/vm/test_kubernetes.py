@@ -24,13 +24,6 @@ DRIVER_620 = {
 }
 ROOTS = "/", OPERATOR_ROOT  # of the two guests' drivers
 HOSTNAME = "kubernetes.io/hostname"
-_SLOW_PROBES = """
-extraArgs: [--ctl-timeout=60, --hang-timeout=10m]
-probes:
-  startup: {periodSeconds: 5, timeoutSeconds: 60}
-  readiness: {periodSeconds: 8, timeoutSeconds: 60}
-  liveness: {periodSeconds: 60, timeoutSeconds: 60}
-"""
 
 
 def linked(kubernetes, version=CURRENT):
@@ -59,11 +52,9 @@ def installed(kubernetes):
 
 @pytest.fixture(scope="module")
 def for_jobs(kubernetes, installed):
-    """New pods with the values for jobs, and with probes that leave the guests some time."""
-    upgrade = "helm upgrade imexd manifests/chart -n imexd --reuse-values -f -"
-    kubernetes.run(
-        f"{upgrade} --set upgradeGuard=true,nvidia.hostManaged=true,probes.type=http", _SLOW_PROBES
-    )
+    """New pods with the values for jobs."""
+    upgrade = "helm upgrade imexd manifests/chart -n imexd --reuse-values"
+    kubernetes.run(f"{upgrade} --set upgradeGuard=true,nvidia.hostManaged=true,probes.type=http")
     kubernetes.run(blocks("running-jobs.md", "With the chart and a shared channel")[0])
     kubernetes.run(blocks("deploy-helm.md", "Change anything else", CLIQUE=DEFAULTS["clique"])[0])
     return linked(kubernetes)
@@ -153,6 +144,7 @@ def run_shared_channel_job(kubernetes):
     kubernetes.run("kubectl apply -f -", job.replace("debian:stable-slim", f"{REPOSITORY}:pause"))
     kubernetes.run("kubectl wait --for=condition=Complete job/shared-channel --timeout=9m")
     seen = kubernetes.run("kubectl logs -l job-name=shared-channel -c worker")
+    assert not kubernetes.run("kubectl get job shared-channel -o jsonpath={.status.failed}")
     kubernetes.run("kubectl delete job shared-channel")
     assert len(set(re.findall(r"crw-rw-rw- .* (\d+), +0 .* channel0", seen))) == 2
 
@@ -210,6 +202,7 @@ def test_imex_its_socket_and_the_channel_outlast_a_new_driver_root(
 
     second.run(f"umount --lazy {OPERATOR_ROOT}")
     second.install_driver(OPERATOR_ROOT, **DRIVER_620)
+    second.run(f"touch {OPERATOR_ROOT}/journal")  # the stand-in runtime mounts it
 
     eventually(lambda: claim_would_pass(second, OPERATOR_ROOT))
     eventually(lambda: second.succeeds(f"test -c {OPERATOR_ROOT}{CHANNEL}"))
@@ -277,7 +270,7 @@ def test_an_observer_reports_on_the_hosts_imex_and_leaves_it_running(kubernetes,
         pids = eventually(first.imex_pids)
         install, look = blocks("deploy-helm.md", "Only watch", REGISTRY=REGISTRY)[0].split("\nkube")
         only_there = f"--set-json 'nodeSelector={json.dumps({HOSTNAME: first.name})}'"
-        kubernetes.run(f"{install},nvidia.mode={mode} {only_there} -f -", _SLOW_PROBES)
+        kubernetes.run(f"{install},nvidia.mode={mode} {only_there}")
         eventually(lambda: kubernetes.supervisor(first).get("ready"))
         assert "1 of 1 node" in kubernetes.run(f"kube{look}")
         assert kubernetes.status(first)["observing"]

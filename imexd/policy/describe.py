@@ -162,7 +162,7 @@ def status(state: State, decision: Decision, warned: list[Problem], node: str, p
         "restart_waiting_since": run.waiting_for_job_since if run else None,
         "observing": state.observing,
     }
-    described["usable"] = verdict.is_usable(described)
+    described["usable"] = verdict.is_usable(described, was_usable=state.usable_since is not None)
     return described
 
 

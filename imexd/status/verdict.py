@@ -40,16 +40,17 @@ def judge(nodes: Sequence[NodeState]) -> list[Problem]:
     return [*found, *_unchecked(nodes, unseen)]
 
 
-def is_usable(status: Status) -> bool:
+def is_usable(status: Status, *, was_usable: bool = True) -> bool:
     """Whether to send jobs to this node: nothing blocks it, and it reaches half of its live peers.
 
-    A link that IMEX may still reconnect counts, so that a short gap does not drop the label.
+    A link that IMEX may still reconnect keeps a node usable, but does not make it so.
     """
     peers = status["peers"]
     if peers and all(peer["link"] == Link.UNKNOWN for peer in peers):
         return False
     live = [peer for peer in peers if peer["serving"] or peer["state"] == READY]
-    lost = sum(peer["link"] != Link.CONNECTED and not peer["reconnecting"] for peer in live)
+    unlinked = [peer for peer in live if peer["link"] != Link.CONNECTED]
+    lost = sum(not (was_usable and peer["reconnecting"]) for peer in unlinked)
     return _can_take_jobs(from_status({**status, "incidents": []}), lost, len(live))
 
 

@@ -180,3 +180,16 @@ def test_time_in_which_only_ctl_hung_does_not_count_against_imex(formed):
     node.imex.unhang()
     rack.clock.run(20)
     assert runs(rack, job)
+
+
+def test_a_node_without_any_link_is_not_usable_for_a_peer_that_has_just_come_back(formed):
+    rack = formed("file")
+    node, other, returning = rack.nodes
+    rack.cut_links += [{node, other}, {node, returning}]
+    end_partition = inflict(rack, "partition", returning)
+    rack.clock.run(60)
+
+    end_partition()
+    for _ in range(20):
+        rack.clock.run(0.5)
+        assert not node.pods[0].holder.status()["usable"]

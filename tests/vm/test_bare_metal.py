@@ -39,13 +39,13 @@ def test_pip_and_a_reload_upgrade_and_roll_back_under_the_same_imex(pair):
 
 def test_an_edit_of_the_units_settings_is_a_warning_until_it_is_undone(pair):
     guest = pair[0]
-    before = guest.imex_state()
-    assert guest.status()["warnings"] == []
+    before, usual = guest.imex_state(), guest.status()["warnings"]
+    assert [each["code"] for each in usual] == ["channel-missing"]
 
     guest.run("echo IMEXD_STOP_TIMEOUT=9 >>/etc/default/imexd")
     eventually(lambda: "another IMEXD_STOP_TIMEOUT than" in str(guest.status()["warnings"]))
     guest.run("sed -i /IMEXD_STOP_TIMEOUT/d /etc/default/imexd")
-    eventually(lambda: guest.status()["warnings"] == [])
+    eventually(lambda: guest.status()["warnings"] == usual)
     assert guest.imex_state() == before
 
 

@@ -67,7 +67,10 @@ GREEN_DELAYS = {
     ],
 }
 # For `wait`, between two of the job's nodes.
-PAIR_DELAYS = {"no link": Delay(0, ()), "silent peer": Delay(45, anywhere=("asleep", "unwell"))}
+PAIR_DELAYS = {
+    "no link": Delay(0, ()),
+    "silent peer": Delay(45, anywhere=("asleep", "unwell", "API")),  # only its own report tells
+}
 BETWEEN_OTHERS = Delay(0, (), anywhere=("silent IMEX",))
 # How long after a restart has become due a job may still be let in, and then lose its IMEX to it.
 DUE_DELAYS = {

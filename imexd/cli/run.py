@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Mapping
 from functools import partial
 
@@ -16,6 +17,8 @@ from imexd.nvidia.imex import config as imex_config
 from imexd.process.spawn import Child
 from imexd.report import logs
 from imexd.watch.holder_link import HolderLink
+
+HOLDER_GONE_AFTER = 6  # a holder that lives puts a deleted socket back within 5 s
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +38,25 @@ def supervise(environ: Mapping[str, str], load: Load) -> int:
             imexd_settings.require_pod_identity(settings)
         return settings
 
-    return attach_and(partial(_supervise, environ=environ), environ, load_checked)
+    return attach_and(partial(_supervise, environ=environ), environ, load_checked, _await_holder)
+
+
+def _await_holder(settings: Settings) -> HolderLink:
+    """Without a holder there is no IMEX, but the last supervisor may have left the Node's label."""
+    found = threading.Event()
+
+    def remove_label() -> None:
+        if not found.wait(HOLDER_GONE_AFTER):
+            from imexd.kube.api import Api
+            from imexd.report import unlabel
+
+            unlabel.remove_until_done(Api(), settings.node_name, found.wait)
+
+    if settings.label_node and settings.node_name:
+        threading.Thread(target=remove_label, daemon=True).start()
+    link = HolderLink.wait_for(settings)
+    found.set()
+    return link
 
 
 def _supervise(settings: Settings, link: HolderLink, environ: Mapping[str, str]) -> Problem | None:

@@ -17,7 +17,12 @@ Load = Callable[[Mapping[str, str]], Settings]
 Work = Callable[[Settings, HolderLink], Problem | None]
 
 
-def attach_and(work: Work, environ: Mapping[str, str], load: Load) -> int:
+def attach_and(
+    work: Work,
+    environ: Mapping[str, str],
+    load: Load,
+    wait_for_holder: Callable[[Settings], HolderLink] = HolderLink.wait_for,
+) -> int:
     """Attach to the holder, do the work, and end the process."""
     # PID 1 has no default signal actions. Until the loop runs there is nothing to wind down.
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -28,7 +33,7 @@ def attach_and(work: Work, environ: Mapping[str, str], load: Load) -> int:
     link = HolderLink.inherited() if wire.CHILD_VARIABLE in environ else None
     try:
         settings = load(environ)
-        link = link or HolderLink.wait_for(settings)
+        link = link or wait_for_holder(settings)
         if not link.attach(settings):
             from imexd.cli.hold import already_running
 

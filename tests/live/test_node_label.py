@@ -66,3 +66,17 @@ def test_jobs_avoid_a_node_that_is_cut_off_and_one_that_has_lost_a_gpu(rack, clu
     healthy.stop()
     assert labelled() == [names[1]]
     assert [node.starts for node in nodes] == [1] * 4
+
+
+def test_a_supervisor_that_finds_no_holder_removes_the_label_that_the_last_one_left(
+    rack, cluster, request
+):
+    allow_labelling(rack)
+    node = rack.add(f"{rack.namespace}-0")
+    path, labels = f"{NODES}/{node.name}", {READY_LABEL: "true", "other": "kept"}
+    cluster.call("POST", NODES, {"metadata": {"name": node.name, "labels": labels}})
+    request.addfinalizer(lambda: cluster.call("DELETE", path))
+
+    node.start(IMEXD_LABEL_NODE="true", IMEXD_HOLDER=str(node.state_dir / "holder.sock"))
+
+    until(lambda: cluster.call("GET", path)["metadata"]["labels"] == {"other": "kept"})

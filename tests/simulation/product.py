@@ -13,6 +13,7 @@ from unittest import mock
 
 import structlog
 
+from imexd.cli.run import HOLDER_GONE_AFTER
 from imexd.common.problem import ImexdError
 from imexd.common.runtime import Runtime
 from imexd.common.settings import Settings
@@ -32,6 +33,7 @@ from imexd.policy.slurm import Job
 from imexd.policy.state import Question
 from imexd.process.children import Result
 from imexd.process.spawn import Command
+from imexd.report import unlabel
 from imexd.slurm.controller import Allocation
 from imexd.slurm.job_scope import JobScope
 from imexd.slurm.nodes_file import NodesFile
@@ -359,6 +361,7 @@ class SupervisorProcess(Process):
         self.pod, self.core, self._link, self._unread = pod, None, None, []
         self._loop, self._exiting = Thread(self, self._turn), False
         self._calls_begun, self._inspections, self._waits = set(), [], []
+        self._unlabel_at = self.clock.now + HOLDER_GONE_AFTER
         self.after(0.05, self._attach)
 
     def send(self, message, all_of_it=True):
@@ -419,6 +422,9 @@ class SupervisorProcess(Process):
     def _attach(self):
         if not self.pod.holder.alive:
             self.pod.holder.core.folder.put_right(0)
+            if self.pod.rack.setup.label_node and self._unlabel_at <= self.clock.now:
+                self._unlabel_at += 10
+                unlabel.remove_until_done(Api(self), self.pod.node.name, lambda _: True)
             self.after(0.5, self._attach)
             return
         self._link = Link(self)

@@ -2,11 +2,13 @@
 
 import contextlib
 import fcntl
+import sys
 import time
 
 import pytest
 
-from tests.support.layers import CACHE, require
+from tests.support.layers import CACHE, require, run
+from tests.support.tools import MANIFESTS
 from tests.vm import disk, images
 from tests.vm.bare_metal import installed
 from tests.vm.guest import boot, on_each
@@ -28,7 +30,17 @@ def pytest_runtest_makereport(item, call):
 
 
 @pytest.fixture(scope="session")
-def guests(tmp_path_factory):
+def debs(tmp_path_factory):
+    """`guests` has them built first, since its private network reaches no package index."""
+    folder = tmp_path_factory.mktemp("debs")
+    for version in (images.CURRENT, images.NEXT):
+        options = "--only=amd64.deb", "--compression=none", f"--version={version}"
+        run(sys.executable, MANIFESTS / "packages/build.py", *options, f"--out={folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def guests(tmp_path_factory, debs):
     """They have the source in /root/current and /root/next, and no driver yet."""
     require("qemu-system-x86_64", "qemu-img", "buildah", "mkfs.ext4", "ssh", "ip")
     CACHE.mkdir(parents=True, exist_ok=True)

@@ -140,6 +140,8 @@ def gpu_nodes(kubernetes, for_jobs):
 
 
 def run_shared_channel_job(kubernetes):
+    labelled = "kubectl get nodes -l imexd/ready -o name"
+    eventually(lambda: len(kubernetes.run(labelled).split()) == 2)  # or one node runs both workers
     job = (MANIFESTS / "examples/shared-channel.yaml").read_text().replace("REGISTRY", REGISTRY)
     kubernetes.run("kubectl apply -f -", job.replace("debian:stable-slim", f"{REPOSITORY}:pause"))
     kubernetes.run("kubectl wait --for=condition=Complete job/shared-channel --timeout=9m")

@@ -4,13 +4,11 @@ The first guest starts with only NVIDIA's service. Its peer runs release 0.2.0 f
 """
 
 import subprocess
-import sys
 
 import pytest
 
-from tests.support.layers import run
 from tests.support.released import COMMITS
-from tests.support.tools import MANIFESTS, ROOT
+from tests.support.tools import ROOT
 from tests.vm.bare_metal import NODES_FILE, lines, linked, prepare
 from tests.vm.guest import eventually, on_each
 from tests.vm.images import CURRENT, NEXT
@@ -40,12 +38,8 @@ def deb(version):
 
 
 @pytest.fixture(scope="module")
-def rack(guests, tmp_path_factory):
+def rack(guests, debs):
     first, second = guests
-    debs = tmp_path_factory.mktemp("debs")
-    for version in (CURRENT, NEXT):
-        options = "--only=amd64.deb", "--compression=none", f"--version={version}", f"--out={debs}"
-        run(sys.executable, MANIFESTS / "packages/build.py", *options)
 
     def set_up(guest):
         prepare(guest)

@@ -29,7 +29,7 @@ ROWS = {
     "replace": "A pod replaced, until all files are right, ms",
     "requests": "API requests to form a rack",
     "conflicts": "Conflicts among them",
-    "idle requests": "API requests of an idle rack, a minute",
+    "idle requests": "API requests of an idle rack, in its first minute",
     "memory": "Memory, with the holder and shared pages once, MiB",
     "holder memory": "The holder's own RSS, MiB",
     "idle": "Idle CPU with child calls, millicores",

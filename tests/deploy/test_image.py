@@ -49,7 +49,7 @@ def start(podman, *arguments):
 def test_it_has_both_scripts_and_bytecode_but_no_build_tool_or_nvidia_binary(podman):
     names = "imexd compute-domain-daemon pip pip3 gcc cc make nvidia-smi nvidia-imex"
     script = f"for name in {names}; do command -v $name; done; "
-    script += "find /opt/imexd -path '*/imexd/__pycache__/probe.*'"
+    script += "find /opt/imexd -path '*/imexd/holder/__pycache__/probe.*'"
     found = run(*start(podman, IMAGE, "sh", "-c", script)).stdout.split()
 
     assert [os.path.basename(path).partition(".")[0] for path in found] == [

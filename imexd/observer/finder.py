@@ -53,7 +53,7 @@ class Finder(Keeper):
 
     def _check(self) -> None:
         if self._channels_at <= self._runtime.now():
-            self._channels_at = self._runtime.now() + _CHANNELS_EVERY
+            self._channels_at = self._tick_within(_CHANNELS_EVERY)
             problems = devices.channel_problems(self._settings)
             self._post_change("devices", Troubled("devices", tuple(problems)))
         with self._chore("IMEX"):

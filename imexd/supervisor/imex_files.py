@@ -124,7 +124,7 @@ class ImexFiles(Keeper):
                 self._post_change("config", ConfigRead(str(self._config.given_nodes_file or "")))
 
     def _keep_devices(self) -> None:
-        self._devices_at = self._runtime.now() + _DEVICES_EVERY
+        self._devices_at = self._tick_within(_DEVICES_EVERY)
         self._post_change("devices", Troubled("devices", tuple(self._machine.ensure_devices())))
 
     def _keep_files(self, launch: Launch) -> None:

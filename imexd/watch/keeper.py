@@ -98,8 +98,10 @@ class Keeper:
             self._busy_since = None
         problems = tuple(each for some in self._problems.values() for each in some)
         self._post_change("problems", Troubled(self.job, problems))
-        now = self._runtime.now()
-        return on_tick(now + self._interval, self._tick_origin) - now
+        return self._tick_within(self._interval) - self._runtime.now()
+
+    def _tick_within(self, seconds: float) -> float:
+        return on_tick(self._runtime.now() + seconds, self._tick_origin)
 
     def _check(self) -> None:
         self._problems = {}

@@ -1,5 +1,7 @@
 """Faults that imexd has had, each in a few steps. The oracle judges all that happens meanwhile."""
 
+import itertools
+
 import pytest
 
 from tests.simulation import healing, product
@@ -193,3 +195,17 @@ def test_a_node_without_any_link_is_not_usable_for_a_peer_that_has_just_come_bac
     for _ in range(20):
         rack.clock.run(0.5)
         assert not node.pods[0].holder.status()["usable"]
+
+
+def test_a_check_of_the_devices_that_takes_time_does_not_put_the_next_off(formed, monkeypatch):
+    rack, times = formed(size=1), []
+    runtime = rack.nodes[0].pods[0].supervisor.core._world.runtime
+    # A real thread wakes a little late, and not always by the same.
+    calls = itertools.count()
+    monkeypatch.setattr(runtime, "now", lambda: rack.clock.now + next(calls) % 7 * 1e-4)
+    monkeypatch.setattr(
+        product.Machine, "ensure_devices", lambda _: times.append(rack.clock.now) or []
+    )
+
+    rack.clock.run(120)
+    assert max(later - earlier for earlier, later in itertools.pairwise(times)) < 10.1

@@ -82,8 +82,9 @@ class Answers:
             return
         self.latest = None
         if check.before.stopped and check.after.stopped:  # this needs no working ctl
-            if silence.blamed_at == -math.inf and _ctl_trouble(check):
-                silence.since = began_at  # before now, only ctl may have been at fault
+            cannot_ask = _ctl_trouble(check) or check.retry.outcome is Outcome.REFUSED
+            if silence.blamed_at == -math.inf and cannot_ask:
+                silence.since = began_at  # until now, ctl or a firewall may have been the cause
             self.last_state, self.trouble = "", None
             silence.until = silence.blamed_at = now
             return

@@ -87,8 +87,9 @@ def test_an_imex_that_waits_for_a_cpu_just_now_is_not_blamed_for_its_earlier_sil
     assert stopped_for(node.check(134, fed, took=3)) == "hang"
 
 
-def test_a_stopped_imex_needs_one_hang_timeout_and_not_two_if_ctl_hangs_as_well():
-    node, check = Node(), DEADLOCK._replace(before=STOPPED, after=STOPPED, closed_port=SILENCE)
+@pytest.mark.parametrize("obstacle", [{"closed_port": SILENCE}, {"retry": REFUSED}])
+def test_a_stopped_imex_that_cannot_be_asked_gets_one_hang_timeout_from_its_first_check(obstacle):
+    node, check = Node(), DEADLOCK._replace(before=STOPPED, after=STOPPED, **obstacle)
     node.ask(100, Question.STATE)
     assert not stopped_for(node.check(115, check, took=12))
     assert not stopped_for(node.check(132, check, took=12))

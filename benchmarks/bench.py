@@ -1,4 +1,4 @@
-"""`make bench`: print the figures of docs/performance.md, in about seven minutes."""
+"""`make bench`: print the figures of docs/performance.md, in about eight minutes."""
 
 import argparse
 import compileall

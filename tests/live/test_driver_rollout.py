@@ -39,6 +39,14 @@ class StandInDaemon:
             "".join(f"{line}\n" for line in names.slot_names("plain", "", 18))
         )
         self.rack.edit_rows(add)
+        self._own_clique(node)
+
+    def _own_clique(self, node):
+        """A clique is collected as garbage once all the pods that own it are gone."""
+        pod = {"name": node.variables["POD_NAME"], "uid": node.variables["POD_UID"]}
+        owners = self.rack.clique()["metadata"].get("ownerReferences", [])
+        metadata = {"ownerReferences": [*owners, {"apiVersion": "v1", "kind": "Pod", **pod}]}
+        self.rack.cluster.call("PATCH", self.rack.path(), {"metadata": metadata})
 
     def stop(self, node):
         self.rack.edit_rows(lambda rows: rows.remove(self.rack.rows()[node.name]))

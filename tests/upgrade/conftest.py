@@ -15,7 +15,7 @@ from tests.support.waiting import until
 NODES = "a0", "a1", "a2", "b0", "b1", "c0", "d0"  # the letter is the rack
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def nodes(cluster):
     for name in NODES:
         metadata = {"name": name, "labels": {"upgrade-test": "all", f"rack-{name[0]}": "yes"}}

@@ -111,6 +111,11 @@ class Spells:
             self._ended |= dict.fromkeys(self.began.keys() - present, now)
             self.began = {name: self.began.get(name, now) for name in sorted(present)}
 
+    def began_at(self, name):
+        """Of the oldest that lasts, among those with this name before any colon."""
+        times = (at for each, at in self.began.items() if each.partition(":")[0] == name)
+        return min(times, default=math.inf)
+
     def ended_at(self, name):
         return math.inf if name in self.began else self._ended.get(name, -math.inf)
 
@@ -177,13 +182,13 @@ class Oracle:
 
     def _overdue(self, pod, trouble, delay, at, of=None):
         """Whether the trouble, which still lasts, had outlasted the delay at that time."""
-        began = self._spells[of or pod].began.get(trouble, math.inf)
+        began = self._spells[of or pod].began_at(trouble)
         return began + delay.seconds < at and self._sees_since(pod, delay) + delay.seconds < at
 
     def _check(self, pod, green, is_green, at):
         for trouble, delay in GREEN_DELAYS[green]:
             if self._overdue(pod, trouble, delay, at):
-                lasted = self._clock.now - self._spells[pod].began[trouble]
+                lasted = self._clock.now - self._spells[pod].began_at(trouble)
                 require(
                     not is_green(), f"{pod}: {green} is green after {lasted:.1f} s of {trouble}"
                 )

@@ -39,8 +39,9 @@ def troubles(pod):
         # Only ctl can tell such a node of its peers. behaviour.md states that limit.
         peers = [each for each in peers if each.address in imex.nodes and imex.can_reach(each)]
     mates = [each for each in peers if each.node.clique == node.clique]
-    if any(imex.is_linked_to(each) for each in peers if each not in mates):
-        yield "linked across cliques"
+    for each in peers:
+        if each not in mates and imex.is_linked_to(each):
+            yield f"linked across cliques: {each.node.name}"  # each such link has its own age
     if 2 * sum(map(imex.is_linked_to, mates)) < len(mates):
         yield "too few links"
     if pod.rack.by_address and any(each.address not in imex.nodes for each in mates):

@@ -5,6 +5,7 @@ import pytest
 from imexd.common.problem import Problem
 from imexd.nvidia.fabric.verdict import failed, given
 from imexd.nvidia.imex import ctl
+from imexd.nvidia.imex.links import LinkReading
 from imexd.peers.model import Rival
 from imexd.policy.decide import Action
 from imexd.policy.events.node import ConfigRead, ViewChanged
@@ -100,6 +101,7 @@ def test_a_stopped_imex_that_cannot_be_asked_gets_one_hang_timeout_from_its_firs
     "doubt",
     [
         lambda node: node.hear(130, READY),
+        lambda node: node.answer(130, Question.LINKS, {0: LinkReading("CONNECTED")}),
         lambda node: node.hear(130, ctl.interpret(1, b"Query Status returned error code: 140")),
         lambda node: node.check(130, DEADLOCK._replace(closed_port=SILENCE)),
         lambda node: node.check(130, DEADLOCK._replace(retry=READY)),
@@ -107,6 +109,7 @@ def test_a_stopped_imex_that_cannot_be_asked_gets_one_hang_timeout_from_its_firs
     ],
     ids=[
         "an answer",
+        "an answer about the links",
         "a ctl error",
         "a ctl that hangs",
         "an answered retry",

@@ -69,6 +69,7 @@ class LinksRead(Reply):
         if health.failure:
             rest = 1 + doubling(0.5, LINK_INTERVAL - 1, health.repeats)
         else:
+            run.answers.restart_silence(state.now)  # this, too, is an answer from IMEX
             _note_signal_arrival(run, self.call.at, state.now)
             if not health.all_connected:
                 rest = 1 + doubling(0.5, _LONGEST_LINK_RETRY, health.repeats)

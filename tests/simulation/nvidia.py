@@ -7,6 +7,7 @@ import signal
 
 from tests.simulation.clock import Process
 from tests.simulation.node import HOSTS, STATE, WRONG_CLIQUE
+from tests.simulation.oracle import HANG_TIMEOUT
 
 VERSION, START_TIME, CALL_TIME = "580.95.05", 1, 0.03
 CONFIG, NODES_FILE, COMMAND_PORT = STATE + "imex.cfg", STATE + "nodes.cfg", 50005
@@ -23,6 +24,7 @@ class Imex(Process):
         self.hung, self._queries = "", {}  # the unanswered: when each came, and when it gives up
         self._starved_since, self._starved_before = None, 0.0
         self.answered_at = self.silent_since = self.clock.now
+        self._unhung_at = self.long_query_lost_at = -math.inf
         self.known, self.new_addresses, self.signals = {}, 0, 0
         first, *later = pod.hosts_since_order
         self.note_addresses(first)
@@ -63,8 +65,9 @@ class Imex(Process):
 
     @property
     def has_just_lost_its_cpu(self):
-        """Until a whole check has seen that, it cannot be told from a hang."""
-        return self.clock.now < (self._starved_since or -math.inf) + 3
+        """Or went from a hang straight into that. It takes a whole check to tell the two apart."""
+        since = self._starved_since and max(self._starved_since, self._unhung_at)
+        return self.clock.now < (since or -math.inf) + 3
 
     def starve(self):
         self._starved_since = self._starved_since or self.clock.now
@@ -78,7 +81,8 @@ class Imex(Process):
             self.hung, self.silent_since = how, self.unanswered_since
 
     def unhang(self):
-        self.hung = ""
+        if self.hung:
+            self.hung, self._unhung_at = "", self.clock.now
         self._catch_up()
 
     def _catch_up(self):
@@ -167,6 +171,8 @@ def _ctl(pod, arguments, patience, finish):
             finish(0, _matrix(imex) if "-N" in arguments else f"{imex.state}\n".encode())
 
     if node.ctl_hangs_on in arguments:
+        if pod.imex and patience >= HANG_TIMEOUT:
+            pod.imex.long_query_lost_at = pod.rack.clock.now
         return
     if node.ctl_says or not config:
         finish(1, node.ctl_says or b"Failed to read the config")

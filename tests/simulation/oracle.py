@@ -229,6 +229,11 @@ class Oracle:
         silent_since = imex.silent_since if imex.hung else imex.unanswered_since
         if (imex.hung or imex.has_just_lost_its_cpu) and now - silent_since >= HANG_TIMEOUT - 1:
             yield "it has been silent for the hang timeout"
+        # A limit that behaviour.md states: only the one long query can hear a slow IMEX.
+        lost_at, node = imex.long_query_lost_at, imex.node
+        unheard = node.imex_delay > 3 and node.ctl_hangs_on != "-c" and imex.answered_at < lost_at
+        if unheard and abs(now - lost_at - HANG_TIMEOUT) <= 1:
+            yield "it has been silent for the hang timeout"
         if imex.state == "WAITING_FOR_RECOVERY" and now - imex.state_since >= RECOVERY_TIMEOUT:
             yield "it has waited for the recovery timeout"
         if truth.has_other_file(imex):

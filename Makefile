@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The tests mostly wait, so they run on more workers than there are cores.
-WORKERS ?= 6
+# The tests often wait, so two cores carry four workers. Each one more adds an API server.
+WORKERS ?= 4
 
 .PHONY: dry-run test lint image-test test-vm test-imex packages simulate soak bench mutants picture lock
 
